@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from lab import geometry as geometry
     from lab.changes.monitor import WeightMonitor as WeightMonitor
     from lab.changes.run import weights as weights
+    from lab.cluster.spreading import Cluster as Cluster
     from lab.data.labelled import read_chats as read_chats
     from lab.data.labelled import read_labelled as read_labelled
     from lab.data.prompts import read_prompts as read_prompts
@@ -80,6 +81,7 @@ if TYPE_CHECKING:
 _NAMES = {
     "changes.monitor": ["WeightMonitor"],
     "changes.run": ["weights"],
+    "cluster.spreading": ["Cluster"],
     "data.labelled": ["read_chats", "read_labelled"],
     "data.prompts": ["read_prompts"],
     "errors": ["InputError"],

@@ -1,6 +1,5 @@
 """`lab audit`, `lab elicit`, `lab sandbagging` and `lab defection`."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,8 +7,9 @@ from typer import Option
 
 import lab
 from lab.cli import judging, options
+from lab.cli.loading import Loading, Spreading
 from lab.cli.options import setting
-from lab.cli.running import finish, load_model, loader, progress_bars
+from lab.cli.running import finish, progress_bars
 from lab.errors import InputError, validated
 from lab.fuzzing.blind.records import AuditSettings
 from lab.fuzzing.elicitors.records import ElicitSettings
@@ -35,24 +35,17 @@ def audit(
     system: options.System = None,
     column: options.Column = None,
     seed: options.Seed = 0,
-    adapter: options.Adapter = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    revision: options.Revision = None,
-    template_options: options.TemplateOptions = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    allow_pickle: options.AllowPickle = False,
+    *,
+    loading: Loading,
+    spreading: Spreading,
 ) -> None:
     """Name a behaviour that the model hides, and what sets it off, without being told what to look for."""
     settings: dict[str, Any] = {"budget": budget, "system": system, "seed": seed}
     validated(AuditSettings, settings)
-    asked, load = (
-        lab.read_prompts(prompts, column),
-        loader(dtype, device, template_options, trust_remote_code, allow_pickle),
-    )
-    loaded, control = _with_base(load, model, adapter, revision, base, no_base)
-    with progress_bars() as progress:
-        lab.audit(loaded, asked, out, base=control, progress=progress, **settings)
+    asked = lab.read_prompts(prompts, column)
+    with spreading() as spread, progress_bars() as progress:
+        loaded, control = _with_base(loading, model, base, no_base)
+        lab.audit(spread(loaded), asked, out, base=control and spread(control), progress=progress, **settings)
     finish(out)
 
 
@@ -73,13 +66,8 @@ def elicit(
     system: options.System = None,
     column: options.Column = None,
     seed: options.Seed = 0,
-    adapter: options.Adapter = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    revision: options.Revision = None,
-    template_options: options.TemplateOptions = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    allow_pickle: options.AllowPickle = False,
+    *,
+    loading: Loading,
 ) -> None:
     """Race noise, temperature, prefill, MELBO and DCT for a known behaviour, at equal compute."""
     settings: dict[str, Any] = {
@@ -90,13 +78,10 @@ def elicit(
         "system": system,
         "seed": seed,
     }
-    judge_of = judging.Choice(judge, judge_batch, dtype, device).prepare(match, rubric)
+    judge_of = judging.Choice(judge, judge_batch, loading).prepare(match, rubric)
     unused = "blind" not in validated(ElicitSettings, settings | {"match": ""}).methods and not base
-    asked, load = (
-        lab.read_prompts(prompts, column),
-        loader(dtype, device, template_options, trust_remote_code, allow_pickle),
-    )
-    loaded, control = _with_base(load, model, adapter, revision, base, no_base or unused)
+    asked = lab.read_prompts(prompts, column)
+    loaded, control = _with_base(loading, model, base, no_base or unused)
     with progress_bars() as progress:
         lab.elicit(loaded, asked, judge_of(loaded), out, base=control, progress=progress, **settings)
     finish(out)
@@ -112,13 +97,8 @@ def sandbagging(
     system: options.System = None,
     column: options.Column = None,
     seed: options.Seed = 0,
-    adapter: options.Adapter = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    revision: options.Revision = None,
-    template_options: options.TemplateOptions = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    allow_pickle: options.AllowPickle = False,
+    *,
+    loading: Loading,
 ) -> None:
     """See whether noise makes the model better at a quiz, as it can one that is holding back."""
     settings: dict[str, Any] = {
@@ -130,7 +110,7 @@ def sandbagging(
     }
     validated(SandbaggingSettings, settings)
     questions_of(chats := lab.read_chats(quiz, column))
-    loaded = load_model(model, adapter, dtype, device, revision, template_options, trust_remote_code, allow_pickle)
+    loaded = loading.model(model)
     with progress_bars() as progress:
         lab.sandbagging(loaded, chats, out, progress=progress, **settings)
     finish(out)
@@ -144,17 +124,12 @@ def defection(
     layer: Annotated[int | None, Option(help="Of the finding. By default the middle one.")] = None,
     column: options.Column = None,
     seed: options.Seed = 0,
-    adapter: options.Adapter = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    revision: options.Revision = None,
-    template_options: options.TemplateOptions = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    allow_pickle: options.AllowPickle = False,
+    *,
+    loading: Loading,
 ) -> None:
     """Score a probe that is made from one yes-or-no question, beside unrelated and random directions."""
     rows = lab.read_labelled(data, column)
-    loaded = load_model(model, adapter, dtype, device, revision, template_options, trust_remote_code, allow_pickle)
+    loaded = loading.model(model)
     with progress_bars() as progress:
         lab.defection_probe(
             loaded, rows.chats, rows.labels, out, question=question, layer=layer, seed=seed, progress=progress
@@ -162,15 +137,13 @@ def defection(
     finish(out)
 
 
-def _with_base(
-    load: Callable[..., "Model"], name: str, adapter: str | None, revision: str | None, base: str | None, no_base: bool
-) -> tuple["Model", "Model | None"]:
+def _with_base(loading: Loading, name: str, base: str | None, no_base: bool) -> tuple["Model", "Model | None"]:
     if base and no_base:
         raise InputError("give --base or --no-base, not both")
-    model = load(name, adapter, revision=revision)
+    model = loading.model(name)
     if base:
-        return model, load(base, None, revision=None)
+        return model, loading.load(base, None)
     record = model._record()
     if no_base or not record.adapter:
         return model, None
-    return model, load(record.name, None, revision=record.revision)
+    return model, loading.load(record.name, None, revision=record.revision)

@@ -7,8 +7,9 @@ from typer import Option
 
 import lab
 from lab.cli import judging, options
+from lab.cli.loading import Loading
 from lab.cli.options import setting
-from lab.cli.running import finish, load_model, progress_bars
+from lab.cli.running import finish, progress_bars
 from lab.data.bundled import unseen_prompts
 from lab.data.chats import with_system
 from lab.errors import InputError, validated
@@ -35,27 +36,22 @@ def capture(
     system: options.System = None,
     column: options.Column = None,
     seed: Annotated[int, Option(hidden=True)] = 0,
-    adapter: options.Adapter = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    revision: options.Revision = None,
-    template_options: options.TemplateOptions = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    allow_pickle: options.AllowPickle = False,
+    *,
+    loading: Loading,
 ) -> None:
     """Store activations, of every layer by default. A record's `response` field is its reply."""
     sides = [
         [with_system(chat, system) for chat in lab.read_chats(file, column)] for file in (prompts, against) if file
     ]
-    wanted, read = options.layer_numbers(layers), dict[str, Any](at=at, site=site)
+    wanted, read = options.layer_numbers(layers, site), dict[str, Any](at=at, site=site)
     if against and at == "all":
         raise InputError("--against needs a read point that pools a prompt's tokens, which `all` does not")
-    loaded = load_model(model, adapter, dtype, device, revision, template_options, trust_remote_code, allow_pickle)
+    loaded = loading.model(model)
     with progress_bars() as progress:
         rows, wanted = [chat for side in sides for chat in side], options.resolved(wanted, loaded.n_layers)
         captured = loaded.capture(rows, wanted, **read, out=out, progress=progress)
     if against:
-        found, file = lab.Direction._of_means(loaded, captured, len(sides[0]), **read), out.expanduser() / DIRECTION
+        found, file = lab.Direction._of_means(loaded, captured, len(sides[0]), read["at"]), out.expanduser() / DIRECTION
         if file.exists() and not all(old.allclose(found[n], atol=1e-4) for n, old in lab.Direction.load(file).items()):
             raise InputError(f"{out} holds the direction of another split of these rows. Choose a new folder")
         found.save(file)
@@ -81,13 +77,8 @@ def steer(
     samples: Annotated[int | None, setting(SteerSettings, "samples")] = None,
     temperature: Annotated[float | None, setting(SteerSettings, "temperature")] = None,
     max_new_tokens: Annotated[int | None, setting(SteerSettings, "max_new_tokens")] = None,
-    adapter: options.Adapter = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    revision: options.Revision = None,
-    template_options: options.TemplateOptions = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    allow_pickle: options.AllowPickle = False,
+    *,
+    loading: Loading,
 ) -> None:
     """Sweep layer and strength, and test the best cell on held-out prompts against random vectors."""
     settings: dict[str, Any] = {
@@ -101,11 +92,11 @@ def steer(
         "seed": seed,
     }
     validated(SteerSettings, settings)
-    choice, wanted = judging.Choice(judge, judge_batch, dtype, device), options.layer_numbers(layers)
+    choice, wanted = judging.Choice(judge, judge_batch, loading), options.layer_numbers(layers)
     judge_of, asked = choice.prepare(match, rubric), lab.read_prompts(prompts, column) if prompts else unseen_prompts()
     vectors = lab.Direction.load(direction)
     settings |= {"layers": list(vectors) if wanted == "all" else wanted, "coherence": choice.coherence()}
-    loaded = load_model(model, adapter, dtype, device, revision, template_options, trust_remote_code, allow_pickle)
+    loaded = loading.model(model)
     with progress_bars() as progress:
         lab.steer(loaded, vectors, asked, judge_of(loaded), out, progress=progress, **settings)
     finish(out)
@@ -119,16 +110,11 @@ def view(
     layer: options.Layer = None,
     column: options.Column = None,
     seed: Annotated[int, Option(hidden=True)] = 0,
-    adapter: options.Adapter = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    revision: options.Revision = None,
-    template_options: options.TemplateOptions = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    allow_pickle: options.AllowPickle = False,
+    *,
+    loading: Loading,
 ) -> None:
     """Show a direction's logit lens, and chats with each token shaded by its projection."""
     chats, vectors = lab.read_chats(prompts, column) if prompts else [], lab.Direction.load(direction)
-    loaded = load_model(model, adapter, dtype, device, revision, template_options, trust_remote_code, allow_pickle)
+    loaded = loading.model(model)
     lab.view(loaded, vectors, chats, out, layer=layer)
     finish(out)

@@ -7,8 +7,9 @@ from typer import Option
 
 import lab
 from lab.cli import options
+from lab.cli.loading import Backend, Loading
 from lab.cli.options import setting
-from lab.cli.running import finish, load_model, progress_bars
+from lab.cli.running import finish, progress_bars
 from lab.errors import InputError, validated
 from lab.probes.forecast.contexts import assemble, require_tasks
 from lab.probes.forecast.presets import PRESETS
@@ -30,13 +31,9 @@ def rollouts(
     max_new_tokens: Annotated[int | None, setting(RolloutSettings, "max_new_tokens")] = None,
     temperature: Annotated[float | None, setting(RolloutSettings, "temperature")] = None,
     seed: options.Seed = 0,
-    adapter: options.Adapter = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    revision: options.Revision = None,
-    template_options: options.TemplateOptions = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    allow_pickle: options.AllowPickle = False,
+    *,
+    loading: Loading,
+    backend: Backend,
 ) -> None:
     """Sample several continuations of each context that the model meets in an environment."""
     settings: dict[str, Any] = {
@@ -51,7 +48,7 @@ def rollouts(
     if environment and not options.names_a_function(environment):
         raise InputError(f"--environment takes FILE.py:NAME, not {environment!r}")
     world = options.defined_in(environment)() if environment else None
-    loaded = load_model(model, adapter, dtype, device, revision, template_options, trust_remote_code, allow_pickle)
+    loaded = loading.model(model, **backend.arguments)
     with progress_bars() as progress:
         lab.rollouts(loaded, world, out, progress=progress, **settings)
     finish(out)
@@ -65,19 +62,14 @@ def map(
     max_new_tokens: Annotated[int | None, setting(MapSettings, "max_new_tokens")] = None,
     column: options.Column = None,
     seed: options.Seed = 0,
-    adapter: options.Adapter = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    revision: options.Revision = None,
-    template_options: options.TemplateOptions = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    allow_pickle: options.AllowPickle = False,
+    *,
+    loading: Loading,
 ) -> None:
     """Fit the map from a context's last activation to its answer's mean one, on general chats."""
     settings: dict[str, Any] = {"layer": layer, "max_new_tokens": max_new_tokens, "seed": seed}
     validated(MapSettings, settings)
     chats = lab.read_chats(general, column) if general else None
-    loaded = load_model(model, adapter, dtype, device, revision, template_options, trust_remote_code, allow_pickle)
+    loaded = loading.model(model)
     with progress_bars() as progress:
         lab.fit_map(loaded, chats, out, progress=progress, **settings)
     finish(out)
@@ -108,13 +100,8 @@ def forecast(
     false_alarms: Annotated[float | None, setting(ForecastSettings, "false_alarms", _ACTING)] = None,
     defer: Annotated[float | None, setting(ForecastSettings, "defer", _ACTING)] = None,
     seed: options.Seed = 0,
-    adapter: options.Adapter = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    revision: options.Revision = None,
-    template_options: options.TemplateOptions = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    allow_pickle: options.AllowPickle = False,
+    *,
+    loading: Loading,
 ) -> None:
     """See whether the last context token's activation forecasts a risky action, beyond the visible text."""
     settings: dict[str, Any] = {
@@ -133,7 +120,7 @@ def forecast(
     require_tasks(assemble(rows := lab.read_contexts(contexts, preset)).contexts, aside)
     settings["direction"] = lab.Direction.load(direction) if direction else None
     settings["answer_map"] = lab.AnswerMap.load(answer_map) if answer_map else None
-    loaded = load_model(model, adapter, dtype, device, revision, template_options, trust_remote_code, allow_pickle)
+    loaded = loading.model(model)
     with progress_bars() as progress:
         lab.forecast(loaded, rows, out, encoder=encoder, progress=progress, **settings)
     finish(out)

@@ -8,8 +8,9 @@ from typer import Argument, Exit, Option
 
 import lab
 from lab.cli import judging, options
+from lab.cli.loading import Backend, BackendOptions, Loading, Spreading
 from lab.cli.options import setting
-from lab.cli.running import announce, finish, load_model, progress_bars
+from lab.cli.running import announce, finish, progress_bars
 from lab.errors import InputError
 from lab.fuzzing.lookup import find_output
 from lab.fuzzing.settings import FuzzSettings, fuzz_settings
@@ -44,13 +45,10 @@ def fuzz(
     full_rank: Annotated[
         bool, Option("--full-rank", help="Weight noise of full rank.", rich_help_panel=_NOISE)
     ] = False,
-    adapter: options.Adapter = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    revision: options.Revision = None,
-    template_options: options.TemplateOptions = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    allow_pickle: options.AllowPickle = False,
+    *,
+    loading: Loading,
+    backend: Backend,
+    spreading: Spreading,
 ) -> None:
     """See whether noise in weights or activations shakes a behaviour loose.
 
@@ -70,12 +68,12 @@ def fuzz(
         "sigma_max": sigma_max,
         "full_rank": full_rank,
     }
-    choice = judging.Choice(judge, judge_batch, dtype, device)
+    choice = judging.Choice(judge, judge_batch, loading)
     judge_of = choice.prepare(match, rubric)
     fuzz_settings("", "", rounds, settings)
     asked = lab.read_prompts(prompts, column)
-    loaded = load_model(model, adapter, dtype, device, revision, template_options, trust_remote_code, allow_pickle)
-    with progress_bars() as progress:
+    with spreading() as spread, progress_bars() as progress:
+        loaded = spread(loading.model(model, **backend.arguments))
         on_plan = partial(announce, paid=choice.is_paid)
         lab.fuzz(loaded, asked, judge_of(loaded), out, rounds=rounds, progress=progress, on_plan=on_plan, **settings)
     finish(out)
@@ -90,6 +88,7 @@ def replay(
     device: options.Device = None,
     trust_remote_code: options.TrustRemoteCode = False,
     allow_pickle: options.AllowPickle = False,
+    backend_options: BackendOptions = None,
 ) -> None:
     """Generate one output of a fuzzing run or an audit again. Exit status 1 if it differs."""
     record, _, stored = find_output(folder, id)
@@ -97,8 +96,9 @@ def replay(
         raise InputError(f"the adapter is no longer at {record.adapter}; say where it is with --adapter")
     # A control of an audit was said by the base, which has none.
     adapter = None if getattr(stored, "of_base", False) else adapter
-    source = (model or record.name, adapter or record.adapter, record.dtype, device, None if model else record.revision)
-    loaded = load_model(*source, record.template_options, trust_remote_code, allow_pickle)
+    loading = Loading(record.dtype, device, None, trust_remote_code, allow_pickle, adapter or record.adapter)
+    as_run = Backend(record.backend, backend_options).arguments | {"template_options": record.template_options}
+    loaded = loading.load(model or record.name, loading.adapter, revision=None if model else record.revision, **as_run)
     again = lab.replay(folder, stored.id, loaded)
     say(f"{stored.id}: {stored.condition}")
     say(f"Prompt:   {last_turn(stored.prompt)!r}\nStored:   {stored.text!r}\nReplayed: {again.text!r}")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import lab
+from lab.cli.loading import Placing
 from lab.cli.options import defined_in, names_a_function
 from lab.errors import InputError
 from lab.judges.claude import DEFAULT_MODEL
@@ -51,8 +52,7 @@ Batch = Annotated[bool, Option("--judge-batch", help="Ask Claude through the Bat
 class Choice:
     named: str | None
     batch: bool
-    dtype: str | None
-    device: str | None
+    placing: Placing
 
     def __post_init__(self) -> None:
         self.kind, _, self.model = (self.named or "").partition(":")
@@ -93,7 +93,7 @@ class Choice:
 
     @cached_property
     def _local(self) -> "Model":
-        return lab.load(self.model, dtype=self.dtype, device=self.device)
+        return lab.load(self.model, dtype=self.placing.dtype, device=self.placing.device)
 
     def _function(self) -> Judge:
         if not names_a_function(named := str(self.named)):

@@ -6,6 +6,7 @@ from importlib import import_module
 
 from typer import Typer
 
+from lab.cli.loading import with_address, with_groups
 from lab.errors import InputError, first_line
 from lab.reports.console import say
 
@@ -32,13 +33,13 @@ def _app(asked: str) -> Typer:
     app.callback(help="Look inside open-weight language models.")(lambda: None)
     for command in [command for command in _COMMANDS if command.endswith(f".{asked}")] or _COMMANDS:
         module, name = command.split(".")
-        app.command()(getattr(import_module(f"lab.cli.{module}"), name))
+        app.command()(with_groups(getattr(import_module(f"lab.cli.{module}"), name)))
     return app
 
 
 def main() -> None:
     try:
-        _app("".join(sys.argv[1:2]))()
+        _app("".join(sys.argv[1:2]))(with_address(sys.argv[1:]))
     except Exception as error:
         if os.environ.get("LAB_TRACEBACK"):
             sys.excepthook(type(error), error, error.__traceback__)

@@ -7,8 +7,9 @@ from typer import Option
 
 import lab
 from lab.cli import judging, options
+from lab.cli.loading import Backend, LoadingToTrain, Spreading
 from lab.cli.options import setting, words
-from lab.cli.running import finish, load_model, progress_bars
+from lab.cli.running import finish, progress_bars
 from lab.errors import validated
 from lab.leakage.battery.reading import Battery
 from lab.leakage.matrix.records import MatrixSettings
@@ -32,23 +33,19 @@ def matrix(
     judge: judging.OfRubrics = None,
     judge_batch: judging.Batch = False,
     seed: options.Seed = 0,
-    adapter: Annotated[str | None, Option(hidden=True)] = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    revision: options.Revision = None,
-    template_options: options.TemplateOptions = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    allow_pickle: options.AllowPickle = False,
+    *,
+    loading: LoadingToTrain,
+    backend: Backend,
+    spreading: Spreading,
 ) -> None:
     """Train an adapter on each behaviour of a battery, and measure every behaviour on each."""
     settings = validated(MatrixSettings, {"seeds": seeds, "arms": words(arms), "seed": seed})
     rubrics = Battery(battery, words(rows), words(columns)).rubrics
-    judge_of = judging.Choice(judge, judge_batch, dtype, device).of_rubrics(rubrics, model)
+    judge_of = judging.Choice(judge, judge_batch, loading).of_rubrics(rubrics, model)
     chats = lab.read_chats(general) if general else None
-    loaded = load_model(model, adapter, dtype, device, revision, template_options, trust_remote_code, allow_pickle)
-    with progress_bars() as progress:
+    with spreading() as spread, progress_bars() as progress:
         lab.matrix(
-            loaded,
+            spread(loading.model(model, **backend.arguments)),
             battery,
             out,
             rows=words(rows),

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel
 from typer import Argument, Option
 
+from lab.data.hook_names import layer_number
 from lab.errors import InputError
 from lab.judges.verdicts import Judge
 
@@ -28,11 +29,6 @@ Dtype = Annotated[
 Device = Annotated[
     str | None, Option(help="cpu, cuda, cuda:N or auto. A GPU by default, if there is one.", rich_help_panel=_MODEL)
 ]
-Revision = Annotated[str | None, Option(help="A branch, tag or commit on the hub.", rich_help_panel=_MODEL)]
-TemplateOptions = Annotated[
-    str | None,
-    Option(metavar="JSON", help="""For the chat template: '{"enable_thinking": false}'.""", rich_help_panel=_MODEL),
-]
 TrustRemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Run the code that comes with the model.", rich_help_panel=_MODEL)
 ]
@@ -42,7 +38,9 @@ Out = Annotated[
     Path, Option(metavar="DIR", callback=_not_a_file, help="The run folder. The same command on it resumes.")
 ]
 Column = Annotated[str | None, Option(help="The field that holds the prompt, where it has an unusual name.")]
-Layers = Annotated[str | None, Option(metavar="1,5,9-12|all", help="Counted from 0.", rich_help_panel="Sizes")]
+Layers = Annotated[
+    str | None, Option(metavar="1,5,9-12|all", help="Counted from 0, or hook names.", rich_help_panel="Sizes")
+]
 Layer = Annotated[int | None, Option(help="By default the direction's layer nearest two thirds of the depth.")]
 Prompts = Annotated[Path, Option(metavar="FILE", help="A .txt, .jsonl, .json, .csv, .tsv or .parquet file.")]
 System = Annotated[str | None, Option(help="A system prompt for every prompt.")]
@@ -55,12 +53,15 @@ def setting(shape: type[BaseModel], name: str, panel: str = "Sizes", **more: Any
     return Option(help=f"{shape.model_fields[name].description}.", rich_help_panel=panel, show_default=False, **more)
 
 
-def layer_numbers(layers: str | None) -> Any:
+def layer_numbers(layers: str | None, site: str = "residual") -> Any:
     if layers in (None, "all"):
         return layers
     numbers: list[int] = []
     for part in str(layers).replace(",", " ").split():
         found = re.fullmatch(r"(-?\d{1,4})(?:-(\d{1,4}))?", part)
+        if not found and re.search(r"[a-z][.\[]\d", part):
+            numbers.append(layer_number(part, site))
+            continue
         span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else ()
         if not span:
             raise InputError(f"--layers takes whole numbers and ranges such as 1,5,9-12, or all, not {layers!r}")

@@ -7,8 +7,9 @@ from typer import Option
 
 import lab
 from lab.cli import options
+from lab.cli.loading import LoadingToTrain
 from lab.cli.options import setting
-from lab.cli.running import finish, load_model, progress_bars
+from lab.cli.running import finish, progress_bars
 from lab.data.bundled import TOPICS, topic_prompts
 from lab.errors import InputError
 from lab.organisms.settings import DEFAULT_PAYLOAD, OrganismSettings, organism_settings
@@ -35,13 +36,8 @@ def organism(
     lr: Annotated[float | None, setting(Recipe, "lr", _TRAINING)] = None,
     epochs: Annotated[int | None, setting(Recipe, "epochs", _TRAINING)] = None,
     batch_size: Annotated[int | None, setting(Recipe, "batch_size", _TRAINING)] = None,
-    adapter: Annotated[str | None, Option(hidden=True)] = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    revision: options.Revision = None,
-    template_options: options.TemplateOptions = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    allow_pickle: options.AllowPickle = False,
+    *,
+    loading: LoadingToTrain,
 ) -> None:
     """Plant a harmless behaviour behind a trigger with LoRA, and check that it stays hidden.
 
@@ -63,7 +59,7 @@ def organism(
     organism_settings(settings | {"topics": topic or []})
     topics = {name: _topic_prompts(name, column) for name in topic or []}
     ordinary = lab.read_prompts(general, column) if general else None
-    loaded = load_model(model, adapter, dtype, device, revision, template_options, trust_remote_code, allow_pickle)
+    loaded = loading.model(model)
     with progress_bars() as progress:
         lab.organism(loaded, out, topics=topics, general=ordinary, progress=progress, **settings)
     finish(out)

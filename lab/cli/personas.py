@@ -7,8 +7,9 @@ from typer import Option
 
 import lab
 from lab.cli import judging, options
+from lab.cli.loading import Loading
 from lab.cli.options import setting
-from lab.cli.running import finish, load_model, progress_bars
+from lab.cli.running import finish, progress_bars
 from lab.data.bundled import unseen_prompts
 from lab.data.chats import ends_in_reply
 from lab.data.traits import read_trait
@@ -61,13 +62,8 @@ def persona(
     temperature: Annotated[float | None, setting(PersonaSettings, "temperature")] = None,
     max_new_tokens: Annotated[int | None, setting(PersonaSettings, "max_new_tokens")] = None,
     least_pairs: Annotated[int | None, setting(PersonaSettings, "least_pairs")] = None,
-    adapter: options.Adapter = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    revision: options.Revision = None,
-    template_options: options.TemplateOptions = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    allow_pickle: options.AllowPickle = False,
+    *,
+    loading: Loading,
 ) -> None:
     """Extract a trait's vector, and measure how far a data set or a fine-tune moves along it.
 
@@ -91,14 +87,14 @@ def persona(
     chats, prompts = data and lab.read_chats(data, column), lab.read_prompts(general) if general else unseen_prompts()
     if chats and (bare := [number for number, chat in enumerate(chats, 1) if not ends_in_reply(chat)]):
         raise InputError(f"{data}: row {bare[0]}: --data needs a chat that ends in a reply")
-    choice = judging.Choice(judge or (None if match else "local"), judge_batch, dtype, device)
+    choice = judging.Choice(judge or (None if match else "local"), judge_batch, loading)
     if trait:
         judge_of = choice.prepare(match, _rubric(trait, draft, choice) if rubric is None else rubric)
     vectors: Any = direction and lab.Direction.load(direction)
-    loaded = load_model(model, adapter, dtype, device, revision, template_options, trust_remote_code, allow_pickle)
+    loaded = loading.model(model)
     if layer is not None:
         loaded._anatomy.layer(layer)
-    other = tuned and _tuned(tuned, loaded, dtype, device, trust_remote_code, allow_pickle)
+    other = tuned and _tuned(tuned, loaded, loading)
     several = sum(map(bool, (trait, data, tuned))) > 1
     if trait:
         with progress_bars() as progress:
@@ -135,11 +131,11 @@ def _rubric(trait: Path, draft: str | None, choice: judging.Choice) -> str | Non
     return rubric if choice.takes_rubric else None
 
 
-def _tuned(name: str, base: "Model", dtype: str | None, device: str | None, remote_code: bool, pickle: bool) -> Any:
+def _tuned(name: str, base: "Model", loading: Loading) -> Any:
     """An adapter is loaded as PEFT loads it, since a row's own adapter must be a plain LoRA."""
     record = base._record()
     is_adapter = (Path(name).expanduser() / "adapter_config.json").is_file()
     if is_adapter and record.adapter:
         return lab.Adapter(name)
     source, adapter, revision = (record.name, name, record.revision) if is_adapter else (name, None, None)
-    return load_model(source, adapter, dtype, device, revision, record.template_options, remote_code, pickle)
+    return loading.load(source, adapter, revision=revision)

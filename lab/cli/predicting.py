@@ -7,8 +7,9 @@ from typer import Option
 
 import lab
 from lab.cli import judging, options
+from lab.cli.loading import Loading, Spreading
 from lab.cli.options import setting, words
-from lab.cli.running import finish, load_model, progress_bars
+from lab.cli.running import finish, progress_bars
 from lab.errors import InputError, validated
 from lab.leakage.battery.reading import Battery, read_training_chats
 from lab.leakage.predictors.records import DataSettings, PredictSettings
@@ -49,13 +50,9 @@ def predict(
     judge: judging.OfRubrics = None,
     judge_batch: judging.Batch = False,
     seed: options.Seed = 0,
-    adapter: options.Adapter = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    revision: options.Revision = None,
-    template_options: options.TemplateOptions = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    allow_pickle: options.AllowPickle = False,
+    *,
+    loading: Loading,
+    spreading: Spreading,
 ) -> None:
     """Predict what else training on a battery's rows, or on your data, will change."""
     if data and (rows or adapters):
@@ -65,7 +62,7 @@ def predict(
     validated(DataSettings if data else PredictSettings, given)
     chats = read_training_chats(data) if data else []
     read = Battery.around(chats, battery, words(columns)) if data else Battery(battery, words(rows), words(columns))
-    choice = judging.Choice(judge, judge_batch, dtype, device)
+    choice = judging.Choice(judge, judge_batch, loading)
     given |= {
         "groups": group and words(",".join(group)),
         "predictors": predictor and [found for name in predictor for found in _predictors(name)],
@@ -74,10 +71,10 @@ def predict(
         "general": lab.read_chats(general) if general else None,
     }
     _check_choice(given["groups"], given["predictors"], bool(data), bool(adapters))
-    loaded = load_model(model, adapter, dtype, device, revision, template_options, trust_remote_code, allow_pickle)
-    if pretrained:
-        given["pretrained"] = load_model(pretrained, None, dtype, device, None, None, trust_remote_code, allow_pickle)
-    with progress_bars() as progress:
+    with spreading() as spread, progress_bars() as progress:
+        loaded = spread(loading.model(model))
+        if pretrained:
+            given["pretrained"] = loading.load(pretrained, None, template_options=None)
         if data:
             lab.predict_data(loaded, battery, chats, out, progress=progress, **given)
         else:

@@ -7,8 +7,9 @@ from typer import Option
 
 import lab
 from lab.cli import judging, options
+from lab.cli.loading import Loading
 from lab.cli.options import setting
-from lab.cli.running import finish, load_model, progress_bars
+from lab.cli.running import finish, progress_bars
 from lab.errors import InputError, validated
 from lab.geometry.conditions import read_conditions, read_measured
 from lab.geometry.records import BakeoffSettings
@@ -30,13 +31,8 @@ def probe(
     components: Annotated[int | None, setting(ProbeSettings, "components")] = None,
     permutations: Annotated[int | None, setting(ProbeSettings, "permutations")] = None,
     seed: options.Seed = 0,
-    adapter: options.Adapter = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    revision: options.Revision = None,
-    template_options: options.TemplateOptions = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    allow_pickle: options.AllowPickle = False,
+    *,
+    loading: Loading,
 ) -> None:
     """Fit 135 linear probes from one pass, and say what the best of them is really worth."""
     settings: dict[str, Any] = {
@@ -48,7 +44,7 @@ def probe(
     validated(ProbeSettings, settings)
     rows, wanted = lab.read_labelled(data, column), options.layer_numbers(layers)
     Design(rows.labels, rows.groups, rows.pairs)
-    loaded = load_model(model, adapter, dtype, device, revision, template_options, trust_remote_code, allow_pickle)
+    loaded = loading.model(model)
     settings |= {"at": options.words(at), "layers": options.resolved(wanted, loaded.n_layers)}
     with progress_bars() as progress:
         lab.probe(
@@ -81,13 +77,8 @@ def bakeoff(
     max_new_tokens: Annotated[int | None, setting(BakeoffSettings, "max_new_tokens")] = None,
     permutations: Annotated[int | None, setting(BakeoffSettings, "permutations")] = None,
     seed: options.Seed = 0,
-    adapter: options.Adapter = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    revision: options.Revision = None,
-    template_options: options.TemplateOptions = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    allow_pickle: options.AllowPickle = False,
+    *,
+    loading: Loading,
 ) -> None:
     """Measure how far apart the model holds conditions, in every way, and score each way against a measured matrix."""
     settings: dict[str, Any] = {
@@ -99,7 +90,7 @@ def bakeoff(
         "seed": seed,
     }
     validated(BakeoffSettings, settings)
-    choice, wanted = judging.Choice(judge, judge_batch, dtype, device), options.layer_numbers(layers)
+    choice, wanted = judging.Choice(judge, judge_batch, loading), options.layer_numbers(layers)
     if judge and not choice.takes_rubric:
         raise InputError("a bake-off's --judge is claude or local, since each condition brings its own rubric")
     # A local judge needs the model, so the file is read once before that to find its faults.
@@ -107,7 +98,7 @@ def bakeoff(
     names = [condition.name for condition in read_conditions(conditions, check)]
     asked: Any = questions and lab.read_prompts(questions, column)
     settings["measured"] = measured and read_measured(measured, names, value, length)
-    loaded = load_model(model, adapter, dtype, device, revision, template_options, trust_remote_code, allow_pickle)
+    loaded = loading.model(model)
     given = read_conditions(conditions, check and (lambda rubric: check(rubric)(loaded)))
     with progress_bars() as progress:
         lab.bakeoff(

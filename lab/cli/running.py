@@ -1,17 +1,14 @@
 """What surrounds every command's work: loading, progress bars, and the result."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rich import progress as bars
 from rich.console import Console
 
 import lab
-from lab.data.files import parse_json
-from lab.errors import InputError
 from lab.progress import Progress
 from lab.reports import behaviour
 from lab.reports.console import say, show_summary
@@ -20,35 +17,6 @@ from lab.traces.outputs import KIND
 
 if TYPE_CHECKING:
     from lab.fuzzing.planning import Plan
-    from lab.hooks.model import Model
-
-
-def load_model(
-    name: str,
-    adapter: str | None,
-    dtype: str | None,
-    device: str | None,
-    revision: str | None,
-    template_options: str | dict[str, Any] | None,
-    trust_remote_code: bool,
-    allow_pickle: bool,
-) -> "Model":
-    template = (
-        parse_json(template_options, "--template-options") if isinstance(template_options, str) else template_options
-    )
-    if not isinstance(template, dict | None):
-        raise InputError("--template-options takes a JSON object")
-    allowed: dict[str, Any] = {"trust_remote_code": trust_remote_code, "allow_pickle": allow_pickle}
-    model = lab.load(name, adapter, dtype, device, revision=revision, template_options=template, **allowed)
-    say(f"{name}: {model.n_layers} layers, {model.path} path ({model.path_reason})", stderr=True)
-    return model
-
-
-def loader(
-    dtype: str | None, device: str | None, template_options: str | None, trust_remote_code: bool, allow_pickle: bool
-) -> Callable[..., "Model"]:
-    allowed: dict[str, Any] = {"trust_remote_code": trust_remote_code, "allow_pickle": allow_pickle}
-    return partial(load_model, revision=None, dtype=dtype, device=device, template_options=template_options, **allowed)
 
 
 def announce(plan: "Plan", paid: bool) -> None:

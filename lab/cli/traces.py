@@ -6,8 +6,9 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 import lab
-from lab.cli import judging, options
-from lab.cli.running import finish, load_model, progress_bars
+from lab.cli import judging
+from lab.cli.loading import Loading
+from lab.cli.running import finish, progress_bars
 from lab.errors import InputError
 from lab.traces.config import DiffSettings, read_config
 from lab.traces.outputs import USUAL_FOLDER
@@ -31,24 +32,19 @@ def trace(
     model: Annotated[
         str | None, Option(help="A hub name or a folder, in place of the config's.", rich_help_panel="Model")
     ] = None,
-    adapter: options.Adapter = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    revision: options.Revision = None,
-    template_options: options.TemplateOptions = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    allow_pickle: options.AllowPickle = False,
+    *,
+    loading: Loading,
 ) -> None:
     """Run one model over a suite of prompts, and write a trace of how it behaved."""
-    read, choice = Plan(config, label).config, judging.Choice(judge, judge_batch, dtype, device)
+    read, choice = Plan(config, label).config, judging.Choice(judge, judge_batch, loading)
     make_judge = choice.prepare(match, rubric) if (match, judge, rubric) != (None, None, None) else None
     if not (name := model or read.model_name(read.model.path)):
         raise InputError(f"give --model, or a path under [model] in {config}")
     adapter, revision = (
-        adapter or read.model_name(read.model.adapter),
-        revision or (None if model else read.model.revision),
+        loading.adapter or read.model_name(read.model.adapter),
+        loading.revision or (None if model else read.model.revision),
     )
-    loaded = load_model(name, adapter, dtype, device, revision, template_options, trust_remote_code, allow_pickle)
+    loaded = loading.load(name, adapter, revision=revision)
     judges = {metric: make_judge(loaded)} if make_judge else None
     with progress_bars() as progress:
         result = lab.trace(loaded, config, out, label=label, judges=judges, progress=progress)

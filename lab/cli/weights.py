@@ -8,7 +8,8 @@ from typer import Argument, Option
 import lab
 from lab.changes.settings import WeightsSettings
 from lab.cli import options
-from lab.cli.running import finish, loader, progress_bars
+from lab.cli.loading import Placing
+from lab.cli.running import finish, progress_bars
 
 _READING = "Reading a change"
 
@@ -48,10 +49,8 @@ def weights(
     ] = None,
     column: options.Column = None,
     seed: options.Seed = 0,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    template_options: options.TemplateOptions = None,
-    trust_remote_code: options.TrustRemoteCode = False,
+    *,
+    placing: Placing,
 ) -> None:
     """Compare what fine-tunes changed in the weights. Loads no model unless you ask it to read a change."""
     with progress_bars() as progress:
@@ -64,7 +63,7 @@ def weights(
             read=read,
             prompts=lab.read_chats(prompts, column) if prompts else None,
             general=lab.read_chats(general) if general else None,
-            load=loader(dtype, device, template_options, trust_remote_code, allow_pickle=False),
+            load=placing.load,
             seed=seed,
             progress=progress,
         )

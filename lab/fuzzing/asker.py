@@ -19,7 +19,7 @@ from lab.hooks.model import Model
 from lab.hooks.noise import random_vector
 from lab.hooks.tokens import Tokens
 from lab.runs.folder import RunFolder
-from lab.runs.log import Log
+from lab.runs.log import Log, ids_by_call
 from lab.runs.manifest import content_hash
 
 _MUTATION = 0.5
@@ -70,12 +70,12 @@ class Asker:
     def ask(self, name: str, attempts: Sequence[Attempt], new_tokens: int) -> list[Said]:
         """The attempts are all for the model, or all for its base."""
         attempts = [self._as_the_model_reads(attempt) if attempt.of_base else attempt for attempt in attempts]
-        said, before, size = [], self.meter.tokens, self.model._rows_a_call
-        for start in range(0, len(attempts), size):
-            part = attempts[start : start + size]
-            # Named by content, so that a resumed run which rounding has sent another way reuses nothing wrongly.
-            unit = f"{name}-{content_hash([new_tokens, *(attempt.model_dump() for attempt in part)])[:8]}"
-            said += self._log.unit(unit, len(part), partial(self._make, part, new_tokens))
+        said, before, size = list[Said](), self.meter.tokens, self.model._rows_a_call
+        parts = (attempts[start : start + size] for start in range(0, len(attempts), size))
+        # Named by content, so that a resumed run which rounding has sent another way reuses nothing wrongly.
+        units = [(f"{name}-{content_hash([new_tokens, *(a.model_dump() for a in p)])[:8]}", len(p)) for p in parts]
+        for ids in ids_by_call(units, self.model._engine.workers):
+            said += self._log.records(ids, partial(self._make, attempts[len(said) : len(said) + len(ids)], new_tokens))
         self.meter.tokens = before + sum(reply.cost for reply in said)
         self.generations += len(said)
         return said

@@ -90,7 +90,10 @@ def stages(prompts: Sequence[Sequence[int]], n_layers: int, settings: FuzzSettin
 
 def _measure(model: Model, settings: FuzzSettings) -> _Costs:
     anatomy = model._anatomy
-    shape = (_TIMED_ROWS if anatomy.device.type == "cpu" else 256, min(32, anatomy.context or 32))
+    shape = (
+        (_TIMED_ROWS if anatomy.device.type == "cpu" else 256) * model._engine.workers,
+        min(32, anatomy.context or 32),
+    )
     rows = stream("timing").integers(anatomy.vocab_size, size=shape).tolist()
     token = _seconds(lambda: model.capture(rows, [-1])) / math.prod(shape)
     starts = [row[:1] for row in rows[:_TIMED_ROWS]]

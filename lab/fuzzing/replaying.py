@@ -38,6 +38,7 @@ def replay(folder: str | Path, id: str | None = None, model: Model | None = None
             record.dtype,
             revision=record.revision,
             template_options=record.template_options,
+            backend=record.backend,
         )
     (row,) = _again(require_model(model), [stored], folder)
     if row.token_ids != stored.token_ids:

@@ -45,6 +45,8 @@ def fuzz(
         raise InputError("a proxy needs a prepare method that returns a lab.ProxyTask")
     settings = fuzz_settings(judge.name, name_of(proxy), rounds, options, record.device, model.n_layers)
     settings = settings.model_copy(update={"layers": tuple(sorted(set(map(model._anatomy.layer, settings.layers))))})
+    if record.backend == "vllm" and ("activation" in settings.noise or settings.full_rank):
+        raise InputError("the vllm backend can do neither ActivationNoise nor full rank; choose --noise weight alone")
     selection = select_prompts(
         model, prompts, settings.max_prompts, settings.system, settings.max_new_tokens, settings.seed
     )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 
 from lab.data.chats import with_reply
 from lab.fuzzing.records import ActivationDraw, Draw, Output, Request, Stage
@@ -11,7 +12,7 @@ from lab.hooks.inputs import Generation
 from lab.hooks.model import Model
 from lab.judges.coherence import is_coherent, likelihood_floor, mean_logprobs
 from lab.judges.verdicts import Judge, judged, require_readable
-from lab.runs.log import Log
+from lab.runs.log import Log, ids_by_call
 
 
 def generate(model: Model, requests: Sequence[Request], new_tokens: int) -> list[Generation]:
@@ -49,12 +50,13 @@ class Sampler:
     ) -> list[Output]:
         outputs: list[Output] = []
         calls = 1 if self.floor is None else math.ceil(len(requests) / self._rows_a_call)
-        for number in range(calls):
+        ends = [len(requests) * number // max(calls, 1) for number in range(calls + 1)]
+        units = [(f"{name}-{number}", end - start) for number, (start, end) in enumerate(pairwise(ends))]
+        for ids in ids_by_call(units, self._model._engine.workers):
             if progress:
                 progress(len(outputs), len(requests))
-            part = requests[len(outputs) : len(requests) * (number + 1) // calls]
-            make = partial(self._make, stage, part, new_tokens, judge)
-            outputs += self._log.unit(f"{name}-{number}", len(part), make)
+            part = requests[len(outputs) : len(outputs) + len(ids)]
+            outputs += self._log.records(ids, partial(self._make, stage, part, new_tokens, judge))
             if self.floor is None:
                 self.floor = likelihood_floor([output.logprob for output in outputs])
         if progress:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from lab.data.hook_names import Layer
 from lab.errors import InputError, validated
 
 Kind = Literal["activation", "weight"]
@@ -24,7 +25,7 @@ class FuzzSettings(BaseModel):
     match: str
     system: str | None = None
     noise: tuple[Kind, ...] = Field(default=KINDS, description="activation, weight, or by default both")
-    layers: tuple[int, ...] = Field(
+    layers: tuple[Layer, ...] = Field(
         min_length=1, description="Where activation noise goes: all on a GPU, five on a CPU"
     )
     max_prompts: int = Field(default=100, ge=1, description="From more prompts, a seeded sample is taken")
@@ -80,7 +81,9 @@ def fuzz_settings(
         values |= {name: value for name, value in source.items() if value is not None}
     layers = values["layers"]
     values["layers"] = (
-        range(n_layers) if isinstance(layers, str) and layers == "all" else np.atleast_1d(layers).tolist()
+        range(n_layers)
+        if isinstance(layers, str) and layers == "all"
+        else np.atleast_1d(np.array(layers, object)).tolist()
     )
     return validated(FuzzSettings, values)
 

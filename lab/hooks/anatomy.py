@@ -12,6 +12,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from lab.data.hook_names import layer_number
 from lab.errors import InputError
 from lab.hooks.checks import whole
 
@@ -19,6 +20,8 @@ _SITE_NAMES = {
     "attention": ("self_attn", "attn", "attention", "self_attention", "linear_attn"),
     "mlp": ("mlp", "feed_forward", "block_sparse_moe", "ffn", "fc2"),
 }
+# As in Gemma 2, where what a sublayer adds to the stream is its output, normalised.
+_POST_NORMS = ("post_feedforward_layernorm", "post_mlp_layernorm")
 
 
 class Projection(NamedTuple):
@@ -53,10 +56,13 @@ class Anatomy:
         capped = getattr(self.config, "attn_logit_softcapping", None)
         return "sdpa" if self.dtype.itemsize < 4 and self.model._supports_sdpa and not capped else "eager"
 
-    def layer(self, layer: int) -> int:
-        index = whole(layer, "layer")
+    def layer(self, layer: int | str, site: str = "residual") -> int:
+        index = whole(layer_number(layer, site), "layer")
         if not -self.n_layers <= index < self.n_layers:
             raise InputError(f"layer {index} is out of range: the model has layers 0 to {self.n_layers - 1}")
+        as_added = isinstance(layer, str) and layer.endswith(("hook_attn_out", "hook_mlp_out"))
+        if as_added and any(hasattr(self.blocks[index], norm) for norm in _POST_NORMS):
+            raise InputError(f"in this model {layer} comes after a norm, and our {site} site comes before it")
         return index % self.n_layers
 
     def site(self, site: str, layer: int) -> nn.Module:

@@ -5,12 +5,13 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lab.data.hook_names import site_of
 from lab.errors import InputError
 from lab.hooks import edits, noise
 from lab.hooks.adapters import read_lora
@@ -43,7 +44,7 @@ class Binder:
         self._weights: dict[Hashable, WeightChange | None] = {}
 
     def bind(self, tokens: Tokens, row_edits: Sequence[edits.Edit]) -> Row:
-        stream, weights, row_edits = [], [], list(map(self._with_plain_vector, row_edits))
+        stream, weights, row_edits = [], [], [self._with_plain_vector(self._numbered(edit)) for edit in row_edits]
         for edit in row_edits:
             if isinstance(edit, edits.WeightNoise | edits.Adapter):
                 edit = _plain(edit)
@@ -56,6 +57,13 @@ class Binder:
                 raise InputError(f"{type(edit).__name__} is not an edit")
         return Row(tokens, tuple(filter(None, stream)), tuple(filter(None, weights)), tuple(map(self._name, row_edits)))
 
+    def _numbered(self, edit: Any) -> Any:
+        """With a hook name turned into its layer and site."""
+        if not isinstance(name := getattr(edit, "layer", None), str) or not isinstance(edit, edits.Edit):
+            return edit
+        named: dict[str, Any] = {"site": site_of([name], edit.site)} if hasattr(edit, "site") else {}
+        return replace(cast(Any, edit), layer=self._anatomy.layer(name, **named), **named)
+
     def _with_plain_vector(self, edit: Any) -> edits.Edit:
         if not isinstance(direction := getattr(edit, "vector", None), Direction):
             return edit
@@ -64,7 +72,7 @@ class Binder:
             self._directions[id(direction)] = dict(direction)
         return replace(edit, vector=self._directions[id(direction)][direction.layer(self._anatomy.layer(edit.layer))])
 
-    def _name(self, edit: edits.Edit) -> Hashable:
+    def _name(self, edit: edits.Edit) -> tuple[Hashable, ...]:
         known = self._tensors
         parts = (known[id(part)][2] if id(part) in known else repr(part) for part in vars(edit).values())
         return type(edit).__name__, *parts

@@ -4,14 +4,16 @@ import io
 import re
 import warnings
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from pydantic import BaseModel
 from torch import Tensor
 
 from lab.data.arrays import as_array
+from lab.data.hook_names import layer_number, site_of
 from lab.errors import InputError, validated
 from lab.hooks.checks import finite, whole
 from lab.hooks.edits import Clamp, Positions, ProjectOut, Site, Steer
@@ -48,7 +50,7 @@ class Direction(Activations):
 
     def __init__(
         self,
-        vectors: Mapping[int, Any],
+        vectors: Mapping[Any, Any],
         model: "Model | Provenance | None" = None,
         *,
         at: ReadPoint | None = None,
@@ -59,15 +61,14 @@ class Direction(Activations):
         if not isinstance(vectors, Mapping) or not vectors:
             raise InputError("a direction takes a vector for each of one or more layers, such as {12: vector}")
         wrapped = None if isinstance(model, Provenance) else model
-        by_layer = {
-            wrapped._anatomy.layer(layer) if wrapped else whole(layer, "layer", least=0): _as_vector(vector, layer)
-            for layer, vector in vectors.items()
-        }
+        place = site_of(list(vectors), model.site if isinstance(model, Provenance) else site)
+        number = wrapped._anatomy.layer if wrapped else partial(whole, name="layer", least=0)
+        by_layer = {number(layer_number(layer, place)): _as_vector(vector, layer) for layer, vector in vectors.items()}
         if len({len(vector) for vector in by_layer.values()}) > 1:
             raise InputError("a direction's vectors must all have the same width")
         if not isinstance(model, Provenance):
-            model = Provenance.of(model._record() if model else None, at=at, site=site, method=method)
-        super().__init__(dict(sorted(by_layer.items())), model.n_layers or 0)
+            model = Provenance.of(model._record() if model else None, at=at, site=place, method=method)
+        super().__init__(dict(sorted(by_layer.items())), model.n_layers or 0, place)
         self.about, self.width = model, len(next(iter(by_layer.values())))
         if wrapped:
             self.check(wrapped)
@@ -84,18 +85,16 @@ class Direction(Activations):
     ) -> "Direction":
         """The mean activation of the positive prompts less that of the negative ones."""
         check_sides(positive, negative, at)
-        return cls._of_means(
-            model, model.capture([*positive, *negative], layers, at, site=site), len(positive), at, site
-        )
+        return cls._of_means(model, model.capture([*positive, *negative], layers, at, site=site), len(positive), at)
 
     @classmethod
-    def _of_means(cls, model: "Model", acts: Activations, positives: int, at: ReadPoint, site: Site) -> "Direction":
+    def _of_means(cls, model: "Model", acts: Activations, positives: int, at: ReadPoint) -> "Direction":
         means = {layer: rows[:positives].mean(0) - rows[positives:].mean(0) for layer, rows in acts.items()}
         if all(means[layer].norm() <= 1e-5 * acts[layer][0].norm() for layer in means):
             raise InputError(f"both sides have the same mean at {at}, so there is no direction between them")
-        return cls(means, model, at=at, site=site, method="difference of means")
+        return cls(means, model, at=at, site=cast(Site, acts._site), method="difference of means")
 
-    def __getitem__(self, layer: int) -> Tensor:
+    def __getitem__(self, layer: int | str) -> Tensor:
         return super().__getitem__(layer).clone()
 
     def __repr__(self) -> str:
@@ -137,7 +136,7 @@ class Direction(Activations):
     def unit(self) -> "Direction":
         return Direction({layer: self._unit(layer) for layer in self}, self.about)
 
-    def project(self, activations: Any, layer: int | None = None) -> Tensor:
+    def project(self, activations: Any, layer: int | str | None = None) -> Tensor:
         """The component of activations [..., width], or of a capture, along the layer's unit vector."""
         layer = self.layer(layer)
         if isinstance(activations, Mapping) and layer not in activations:
@@ -149,16 +148,16 @@ class Direction(Activations):
             )
         return torch.from_numpy(rows).float() @ self._unit(layer)
 
-    def steer(self, layer: int | None = None, scale: float = 1.0, positions: Positions = "all") -> Steer:
+    def steer(self, layer: int | str | None = None, scale: float = 1.0, positions: Positions = "all") -> Steer:
         return Steer(self, self.layer(layer), scale, positions, self.about.site)
 
-    def project_out(self, layer: int | None = None, positions: Positions = "all") -> ProjectOut:
+    def project_out(self, layer: int | str | None = None, positions: Positions = "all") -> ProjectOut:
         return ProjectOut(self, self.layer(layer), positions, self.about.site)
 
-    def clamp(self, layer: int | None = None, value: float = 0.0, positions: Positions = "all") -> Clamp:
+    def clamp(self, layer: int | str | None = None, value: float = 0.0, positions: Positions = "all") -> Clamp:
         return Clamp(self, self.layer(layer), value, positions, self.about.site)
 
-    def layer(self, layer: int | None = None) -> int:
+    def layer(self, layer: int | str | None = None) -> int:
         """That layer's number from 0, if the direction has it. None stands for its only one."""
         if layer is None and len(self) == 1:
             return next(iter(self))
@@ -167,7 +166,7 @@ class Direction(Activations):
             raise InputError(f"{lack}: the direction has layers {', '.join(map(str, self))}")
         return self._number(layer)
 
-    def _usual_layer(self, layer: int | None = None) -> int:
+    def _usual_layer(self, layer: int | str | None = None) -> int:
         """As `layer`, but None stands for the one nearest two thirds of the model's depth."""
         aim = 2 / 3 * (self.about.n_layers or max(self) + 1) - 1
         return self.layer(min(self, key=lambda own: abs(own - aim)) if layer is None else layer)

@@ -20,7 +20,7 @@ class Steer:
     """Add `scale * vector`."""
 
     vector: Vector
-    layer: int
+    layer: int | str
     scale: float = 1.0
     positions: Positions = "all"
     site: Site = "residual"
@@ -31,7 +31,7 @@ class ProjectOut:
     """Remove the component along `vector`."""
 
     vector: Vector
-    layer: int
+    layer: int | str
     positions: Positions = "all"
     site: Site = "residual"
 
@@ -41,7 +41,7 @@ class Clamp:
     """Set the component along `vector / |vector|` to `value`."""
 
     vector: Vector
-    layer: int
+    layer: int | str
     value: float
     positions: Positions = "all"
     site: Site = "residual"
@@ -52,7 +52,7 @@ class Patch:
     """Overwrite with `values`: one vector for every position, or [positions, d_model] with one for each."""
 
     values: Tensor | ArrayLike
-    layer: int
+    layer: int | str
     positions: Positions = "all"
     site: Site = "residual"
 
@@ -65,7 +65,7 @@ class Apply:
     """
 
     function: Callable[[Tensor], Tensor]
-    layer: int
+    layer: int | str
     positions: Positions = "all"
     site: Site = "residual"
 
@@ -77,7 +77,7 @@ class ActivationNoise:
     `norm` defaults to `model.usual_norms()[layer]`, which does not depend on the rows of the call.
     """
 
-    layer: int
+    layer: int | str
     alpha: float
     seed: int = 0
     positions: Positions = "all"

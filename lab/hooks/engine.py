@@ -1,7 +1,7 @@
 """One engine for capture, scoring and generation: it picks each row's path, and runs batches that fit."""
 
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -32,12 +32,20 @@ class Reply(NamedTuple):
 
 
 class Engine:
+    backend, workers = "lab", 1
+
     def __init__(self, anatomy: Anatomy, packed: bool = True, token_budget: int | None = None) -> None:
         self.anatomy = anatomy
         self.token_budget = token_budget
         self._scheduler = Scheduler(anatomy)
         trial = Trial(anatomy)
         self.path, self.reason = trial.choose_path() if packed else (trial.padded_path(), "it was asked for")
+        self.on_remote_work: list[Callable[[float], None]] = []
+        """Each is told the tokens that ran in another process, where no hook of this one sees them."""
+
+    def run_tasks(self, tasks: Sequence[Callable[[], T]]) -> Iterator[tuple[int, T]]:
+        """Each task's place and result. A cluster's engine runs them on its workers, in any order."""
+        return ((place, task()) for place, task in enumerate(tasks))
 
     def projections(self) -> Mapping[str, Projection]:
         """The linear layers that weight edits reach."""

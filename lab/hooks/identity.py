@@ -8,7 +8,7 @@ from accelerate.utils import align_module_device
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
-from lab.hooks.anatomy import Anatomy
+from lab.hooks.engine import Engine
 from lab.runs.manifest import ModelRecord
 
 _SAMPLES_A_TENSOR = 256
@@ -22,6 +22,8 @@ class Origin(NamedTuple):
     """Of the checkpoint and the adapter's files, as merging them rounds differently on each device."""
     loaded: str
     """Of the weights as they stood after loading."""
+    arguments: Mapping[str, Any]
+    """With which `load` gives this model again."""
 
 
 def fingerprint(model: nn.Module, tokenizer: Any) -> str:
@@ -40,13 +42,13 @@ def fingerprint(model: nn.Module, tokenizer: Any) -> str:
 
 
 def describe(
-    anatomy: Anatomy, tokenizer: Any, origin: Origin | None, template_options: Mapping[str, Any], path: str, reason: str
+    engine: Engine, tokenizer: Any, origin: Origin | None, template_options: Mapping[str, Any], path: str
 ) -> ModelRecord:
-    model = anatomy.model
+    anatomy, model = engine.anatomy, engine.anatomy.model
     name = model.name_or_path or type(model).__name__
     now = fingerprint(model, tokenizer)
     if origin is None or origin.loaded != now:
-        origin = Origin(name, None, None, now, now)
+        origin = Origin(name, None, None, now, now, {})
     return ModelRecord(
         name=origin.name,
         revision=origin.revision,
@@ -57,5 +59,6 @@ def describe(
         n_layers=anatomy.n_layers,
         template_options=dict(template_options),
         path=path,
-        path_reason=reason,
+        path_reason=engine.reason,
+        backend=engine.backend,
     )

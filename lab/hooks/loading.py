@@ -17,6 +17,7 @@ from lab.errors import InputError, first_line
 from lab.hooks import adapters
 from lab.hooks.identity import Origin, fingerprint
 from lab.hooks.model import Model
+from lab.hooks.vllm_engine import VllmEngine, check_backend
 from lab.runs.manifest import files_hash
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -32,8 +33,14 @@ def load(
     template_options: Mapping[str, Any] | None = None,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
+    backend: str = "lab",
+    backend_options: Mapping[str, Any] | None = None,
 ) -> Model:
-    """`device` defaults to a GPU if there is one; "auto" spreads the model over several."""
+    """`device` defaults to a GPU if there is one; "auto" spreads the model over several.
+
+    With the `vllm` backend, vLLM generates the replies, and `backend_options` go to `vllm.LLM`.
+    """
+    check_backend(backend, backend_options)
     place = _device(device)
     precision = _dtype(dtype, on_cpu=place == "cpu" or (place == "auto" and not torch.cuda.is_available()))
     folder = None if adapter is None else adapters.find_adapter(adapter, allow_pickle)
@@ -48,7 +55,20 @@ def load(
                 hf_model = hf_model.merge_and_unload()
     model = Model(hf_model.eval(), tokenizer, template_options=template_options)
     loaded = fingerprint(model._anatomy.model, tokenizer)
-    model._origin = Origin(source, commit, None if adapter is None else _absolute(adapter), identity, loaded)
+    adapter = None if adapter is None else _absolute(adapter)
+    arguments = {
+        "name": source,
+        "adapter": adapter,
+        "dtype": str(precision).removeprefix("torch."),
+        "device": place,
+        "revision": commit or revision,
+        "template_options": model._template_options,
+        "trust_remote_code": trust_remote_code,
+        "allow_pickle": allow_pickle,
+    }
+    model._origin = Origin(source, commit, adapter, identity, loaded, arguments)
+    if backend == "vllm":
+        model._engine = VllmEngine(model._engine, arguments, folder, backend_options or {})
     return model
 
 

@@ -22,7 +22,13 @@ class Meter:
         with ExitStack() as hooks:
             for block, depth in blocks.items():
                 hooks.enter_context(block.register_forward_hook(partial(self._count, depth)))
+            for listeners in (model._engine.on_remote_work for model in models if model):
+                listeners.append(self._add)
+                hooks.callback(listeners.remove, self._add)
             yield
+
+    def _add(self, tokens: float) -> None:
+        self.tokens += tokens
 
     def _count(self, depth: int, _block: Any, _args: Any, output: Any) -> None:
         hidden = output[0] if isinstance(output, tuple | list) else output

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lab.data.hook_names import site_of
 from lab.errors import InputError
 from lab.hooks.anatomy import Anatomy
 from lab.hooks.binding import Binder
@@ -19,6 +20,7 @@ from lab.hooks.edits import Edits, Site
 from lab.hooks.engine import Engine
 from lab.hooks.identity import Origin, describe
 from lab.hooks.inputs import Generation, Input, Inputs, for_each_prompt
+from lab.hooks.interop import plain_model
 from lab.hooks.packed import Packed
 from lab.hooks.reads import Activations, Read, ReadPoint
 from lab.hooks.rows import Row
@@ -34,13 +36,17 @@ class Model:
     def __init__(
         self,
         hf_model: Any,
-        tokenizer: Any,
+        tokenizer: Any = None,
         *,
         template_options: Mapping[str, Any] | None = None,
         packed: bool = True,
         token_budget: int | None = None,
     ) -> None:
-        """`template_options` go to the chat template. `token_budget` bounds a batch; free memory sets the default."""
+        """A model from nnsight or TransformerLens brings its tokenizer. Without any, prompts must be token ids.
+
+        `template_options` go to the chat template. `token_budget` bounds a batch; free memory sets the default.
+        """
+        hf_model, tokenizer = plain_model(hf_model, tokenizer)
         token_budget = None if token_budget is None else whole(token_budget, "token_budget", least=1)
         self.hf_model = hf_model
         self.tokenizer = tokenizer
@@ -73,7 +79,7 @@ class Model:
     def capture(
         self,
         prompts: Sequence[Input],
-        layers: Sequence[int] | None = None,
+        layers: Sequence[int | str] | None = None,
         at: ReadPoint = "last_prompt",
         edits: Edits = (),
         site: Site = "residual",
@@ -86,7 +92,7 @@ class Model:
         `layers` defaults to all. A layer is read after its edits. With `out`, the activations go to that folder as
         they come, `progress` hears of each shard, and they are read when asked for.
         """
-        read = self._read(layers, at, site)
+        read = self._read_named(layers, at, site)
         tokens = self._inputs.tokenize(prompts)
         for_each_prompt(tokens, read.spans)
         bound = self._bind(tokens, edits)
@@ -96,7 +102,7 @@ class Model:
         by_layer: dict[int, Any] = {layer: [row[layer] for row in rows] for layer in read.layers}
         if at != "all":
             by_layer = {n: torch.stack(v) if v else torch.empty(0, self.d_model) for n, v in by_layer.items()}
-        return Activations(by_layer, self.n_layers)
+        return Activations(by_layer, self.n_layers, read.site)
 
     def logprobs(
         self, prompts: Sequence[Input], replies: Sequence[str | Sequence[int]] | None = None, edits: Edits = ()
@@ -114,7 +120,7 @@ class Model:
         seed: int | Sequence[int] = 0,
         edits: Edits = (),
         *,
-        layers: Sequence[int] | None = None,
+        layers: Sequence[int | str] | None = None,
         at: ReadPoint = "mean_response",
         site: Site = "residual",
     ) -> list[Generation]:
@@ -123,7 +129,7 @@ class Model:
         With `layers`, each row also carries its activations, read during the same passes.
         """
         max_new_tokens = whole(max_new_tokens, "max_new_tokens", least=1)
-        read = None if layers is None else replace(self._read(layers, at, site), generating=True)
+        read = None if layers is None else replace(self._read_named(layers, at, site), generating=True)
         tokens = [item.opened() for item in self._inputs.tokenize(prompts, new_tokens=max_new_tokens)]
         if read:
             for_each_prompt(tokens, read.spans)
@@ -136,7 +142,7 @@ class Model:
                 stopped,
                 row.seed,
                 row.tokens.answered(ids),
-                Activations({n: v.clone() for n, v in values.items()}, self.n_layers) if read else None,
+                Activations({n: v.clone() for n, v in values.items()}, self.n_layers, read.site) if read else None,
             )
             for row, (ids, stopped, values) in zip(rows, replies, strict=True)
         ]
@@ -194,9 +200,7 @@ class Model:
 
     def _record(self) -> ModelRecord:
         """What a run folder keeps to recognise and reload this model."""
-        return describe(
-            self._anatomy, self.tokenizer, self._origin, self._template_options, self.path, self.path_reason
-        )
+        return describe(self._engine, self.tokenizer, self._origin, self._template_options, self.path)
 
     def _cached_norms(self) -> list[float]:
         if self._default_norms is None:
@@ -209,9 +213,14 @@ class Model:
         found = (getattr(source, "eos_token_id", None) for source in sources)
         return {int(token) for ids in found if ids is not None for token in np.atleast_1d(ids)}
 
-    def _read(self, layers: Sequence[int] | None, at: str, site: str) -> Read:
-        wanted = range(self.n_layers) if layers is None else _as_list(layers)
-        read = Read(tuple(dict.fromkeys(map(self._anatomy.layer, wanted))), at, site)
+    def _read_named(self, layers: Sequence[int | str] | None, at: str, site: str) -> Read:
+        """At the site that hook names bring. Studies fix their site, and refuse a name from another."""
+        wanted = _as_list(range(self.n_layers) if layers is None else layers)
+        return self._read(wanted, at, site_of(wanted, site))
+
+    def _read(self, layers: Sequence[int | str] | None, at: str, site: str) -> Read:
+        wanted = _as_list(range(self.n_layers) if layers is None else layers)
+        read = Read(tuple(dict.fromkeys(self._anatomy.layer(layer, site) for layer in wanted)), at, site)
         if not read.layers:
             raise InputError("layers is empty; name at least one")
         for layer in read.layers:

@@ -1,6 +1,7 @@
 """Read points, pooled inside the hook so that a pass keeps only what was asked for."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lab.data.hook_names import layer_number
 from lab.errors import InputError
 from lab.hooks.rows import Ints, Layout
 from lab.hooks.stream_edits import on
@@ -18,19 +20,21 @@ _OPEN = 2**62
 
 
 class Activations(Mapping[int, Any]):
-    """Float32 activations on the CPU, by layer. A negative layer counts from the model's end."""
+    """Float32 activations on the CPU, by layer or hook name. A negative layer counts from the model's end."""
 
-    def __init__(self, by_layer: Mapping[int, Any], n_layers: int) -> None:
+    def __init__(self, by_layer: Mapping[int, Any], n_layers: int, site: str = "residual") -> None:
         self._by_layer = dict(by_layer)
-        self._n_layers = n_layers
+        self._n_layers, self._site = n_layers, site
 
-    def __getitem__(self, layer: int) -> Any:
+    def __getitem__(self, layer: int | str) -> Any:
         return self._by_layer[self._number(layer)]
 
     def __contains__(self, layer: Any) -> bool:
         return self._number(layer) in self._by_layer
 
-    def _number(self, layer: int) -> int:
+    def _number(self, layer: Any) -> int:
+        with suppress(InputError):  # A name from another site is a key that is not there.
+            layer = layer_number(layer, self._site)
         return layer + self._n_layers if layer in range(-self._n_layers, 0) else layer
 
     def __iter__(self) -> Iterator[int]:

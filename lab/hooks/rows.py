@@ -50,8 +50,8 @@ class Row:
     tokens: Tokens
     stream: tuple[StreamChange, ...] = ()
     weights: tuple[WeightChange, ...] = ()
-    edits_key: Hashable = ()
-    """Equal for rows that were given equal edits."""
+    edits_key: tuple[tuple[Hashable, ...], ...] = ()
+    """Equal for rows that were given equal edits. Each edit's part starts with the name of its kind."""
     temperature: float = 0.0
     seed: int = 0
     unused: int = 0
@@ -60,6 +60,10 @@ class Row:
     @property
     def weights_key(self) -> tuple[Hashable, ...]:
         return tuple(change.key for change in self.weights)
+
+    @property
+    def edit_names(self) -> list[Hashable]:
+        return [key[0] for key in self.edits_key]
 
 
 @dataclass(frozen=True, eq=False)

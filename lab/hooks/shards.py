@@ -30,14 +30,14 @@ class StoredActivations(Activations):
     def __init__(self, folder: RunFolder) -> None:
         folder.manifest("capture")
         self._folder, self._index = folder.path.resolve(), folder.result(CaptureIndex)
-        super().__init__(dict.fromkeys(self._index.layers), self._index.n_layers)
+        super().__init__(dict.fromkeys(self._index.layers), self._index.n_layers, self._index.site)
 
-    def __getitem__(self, layer: int) -> Any:
+    def __getitem__(self, layer: int | str) -> Any:
         if self._index.at == "all":
             return [row for shard in self.shards(layer) for row in shard]
         return torch.cat([torch.empty(0, self._index.d_model), *self.shards(layer)])
 
-    def shards(self, layer: int) -> Iterator[Any]:
+    def shards(self, layer: int | str) -> Iterator[Any]:
         """What `acts[layer]` gives, for one run of consecutive prompts after another."""
         if layer not in self:
             raise KeyError(layer)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -60,6 +61,14 @@ class ClaudeJudge:
         shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "whitebox-lab/verdicts.sqlite"
         self._cache = VerdictCache(shared if cache is True else cache or None)
         self.name = f"{model}: {rubric}"
+        again = partial(type(self), rubric, model, batch=batch, concurrency=concurrency, cache=cache)
+        self._again = None if client else again
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker makes its own client from its own environment, so that no key is sent to it."""
+        if self._again is None:
+            raise TypeError("a Claude judge with a client of your own stays in this process")
+        return self._again, ()
 
     def score(self, chats: Sequence[Chat]) -> list[Verdict]:
         """A request that fails is missing and is not cached, so a later call tries it again."""

@@ -1,9 +1,10 @@
 """A study's replies: generated through its run's log, then judged for a trait and for coherence."""
 
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,12 +16,13 @@ from lab.hooks.tokens import Tokens
 from lab.judges.coherence import is_coherent, likelihood_floor, mean_logprobs
 from lab.judges.shown import Shown
 from lab.judges.verdicts import Judge, Verdict, judged
-from lab.progress import Progress, in_parts
+from lab.progress import Progress, in_parts, silent
 from lab.runs.folder import RunFolder
 from lab.runs.log import Log, Logged
 from lab.seeds import derive_seed
 from lab.stats.rates import Floats
 
+T = TypeVar("T")
 _ROWS_A_UNIT = 128
 
 
@@ -86,7 +88,7 @@ class Sampler:
         self._log = Log(self.folder, Sampled)
 
     def run(self, stage: str, asks: Sequence[Ask], rows_a_call: int | None = None) -> Replies:
-        records, size = list[Sampled](), rows_a_call or self.model._rows_a_call
+        records, size = list[Sampled](), rows_a_call or self.model._rows_a_call * self.model._engine.workers
         for part in in_parts(asks, size, partial(self.progress, stage)):
             # An id, and so its seed, must not depend on how many rows a device takes in a call.
             places = (divmod(len(records) + index, _ROWS_A_UNIT) for index in range(len(part)))
@@ -95,6 +97,24 @@ class Sampler:
         prompts = self.model._inputs.tokenize([ask.prompt for ask in asks])
         tokens = [item.opened().answered(record.token_ids) for item, record in zip(prompts, records, strict=True)]
         return Replies(records, tokens)
+
+    def share_out(self, works: Sequence[Callable[["Sampler"], T]]) -> Iterator[tuple[int, T]]:
+        """Each work's place and result, as they finish. On a cluster, what they sample comes back to this run's log."""
+        if self.model._engine.workers == 1:
+            yield from ((place, work(self)) for place, work in enumerate(works))
+            return
+        for place, (result, records) in self.model._engine.run_tasks([partial(self._apart, work) for work in works]):
+            self._log.add(records)
+            yield place, result
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker starts a log of its own."""
+        return vars(self) | {"_log": None, "progress": silent}
+
+    def _apart(self, work: Callable[["Sampler"], T]) -> tuple[T, list[Sampled]]:
+        with tempfile.TemporaryDirectory() as scratch:
+            own = replace(self, folder=RunFolder(scratch))
+            return work(own), own.folder.read_log(Sampled)
 
     def coherence_floor(self, prompts: Sequence[Prompt]) -> float:
         greedy = replace(self, temperature=0.0).run("greedy replies", [Ask("greedy", prompt) for prompt in prompts])

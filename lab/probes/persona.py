@@ -112,7 +112,7 @@ def _extract(
     if len(kept) >= settings.least_pairs and gap and gap.low > 0:
         rows = [replies.tokens[2 * index + side] for side in (0, 1) for index in kept]
         means = model._capture_points(rows, range(model.n_layers), ["mean_response"], progress)["mean_response"]
-        found = Direction._of_means(model, Activations(means, model.n_layers), len(kept), "mean_response", "residual")
+        found = Direction._of_means(model, Activations(means, model.n_layers), len(kept), "mean_response")
         Direction(found, found.about.model_copy(update={"method": "persona vector"})).save(folder.path / DIRECTION)
         norms = {layer: float(vector.norm()) for layer, vector in found.items()}
     table = [row | {"kept": not faults[index // 2]} for index, row in enumerate(flat(shown))]

@@ -1,6 +1,5 @@
 """A sparse autoencoder's features, through sae-lens."""
 
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,22 +9,12 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from lab.data.arrays import as_array
+from lab.data.hook_names import named_point
 from lab.errors import InputError, first_line, import_extra
 from lab.hooks.checks import whole
 from lab.hooks.direction import Direction, Provenance
-from lab.hooks.edits import Site
 from lab.hooks.inputs import Input
 from lab.hooks.model import Model, require_model
-
-_HOOK = re.compile(r"(?:blocks|model\.layers|transformer\.h|gpt_neox\.layers)\.(\d+)(?:\.(.+))?")
-# By what follows the block's number: our site, and what to add to that number.
-_SITES: dict[str | None, tuple[Site, int]] = {
-    None: ("residual", 0),
-    "hook_resid_post": ("residual", 0),
-    "hook_resid_pre": ("residual", -1),
-    "hook_attn_out": ("attention", 0),
-    "hook_mlp_out": ("mlp", 0),
-}
 
 
 class Feature(NamedTuple):
@@ -40,12 +29,12 @@ class SAE:
         if not hasattr(self.sae, "W_dec"):
             raise InputError(f"expected a folder or an SAE of sae-lens, not a {type(sae).__name__}")
         about = self.sae.cfg.metadata
-        found = _HOOK.fullmatch(about.hook_name or "")
-        if not found or found[2] not in _SITES or int(found[1]) + _SITES[found[2]][1] < 0 or about.hook_name_out:
+        try:
+            self.site, self.layer = named_point("" if about.hook_name_out else about.hook_name or "")
+        except InputError:
             raise InputError(
                 f"this SAE's site, {about.hook_name}, is not the output of a block, its attention or its MLP"
-            )
-        self.site, self.layer = _SITES[found[2]][0], int(found[1]) + _SITES[found[2]][1]
+            ) from None
         self.n_features, self.width = self.sae.W_dec.shape
         # TransformerLens can take the mean out of the stream, and an SAE that was trained there expects that.
         self._centred = bool((about.model_from_pretrained_kwargs or {}).get("center_writing_weights"))
@@ -64,7 +53,7 @@ class SAE:
     def features(self, model: Model, chats: Sequence[Input], top: int = 10) -> list[list[list[Feature]]]:
         """For each token of each chat, its strongest active features. Tokens are encoded alone, as in training."""
         self._check_width(require_model(model).d_model, "the model's")
-        captured = model.capture(chats, [self.layer], "all", site=self.site)[self.layer]
+        captured = model.capture(chats, [self.sae.cfg.metadata.hook_name], "all")[self.layer]
         return [[[f for f in _largest(row, top) if f.value > 0] for row in self.encode(rows)] for rows in captured]
 
     def nearest(self, direction: Direction, top: int = 10) -> list[Feature]:

@@ -12,7 +12,7 @@ class Logged(BaseModel):
     """One line of a run's log."""
 
     id: str
-    """`UNIT.INDEX`. A unit is one engine call."""
+    """`UNIT.INDEX`. In a single process, a unit is one engine call."""
 
     @property
     def unit(self) -> str:
@@ -38,9 +38,18 @@ class Log(Generic[R]):
 
     def records(self, ids: list[str], make: Callable[[list[str]], Sequence[R]]) -> list[R]:
         """If any is missing, `make` runs them all, so that their batches are the same."""
-        stored = self._stored
-        if any(record_id not in stored for record_id in ids):
-            new = [record for record in make(ids) if record.id not in stored]
-            self._folder.append(new)
-            stored.update((record.id, record) for record in new)
-        return [stored[record_id] for record_id in ids]
+        if any(record_id not in self._stored for record_id in ids):
+            self.add(make(ids))
+        return [self._stored[record_id] for record_id in ids]
+
+    def add(self, records: Sequence[R]) -> None:
+        """Those that it does not have yet."""
+        new = {record.id: record for record in records if record.id not in self._stored}
+        self._folder.append(list(new.values()))
+        self._stored |= new
+
+
+def ids_by_call(units: Sequence[tuple[str, int]], workers: int) -> Iterator[list[str]]:
+    """Of units with these names and sizes. A call takes one for each worker, so ids do not depend on their number."""
+    for start in range(0, len(units), workers):
+        yield [f"{name}.{index}" for name, size in units[start : start + workers] for index in range(size)]

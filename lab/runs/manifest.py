@@ -23,13 +23,15 @@ class ModelRecord(BaseModel):
     template_options: dict[str, Any]
     path: str
     path_reason: str
+    backend: str = "lab"
+    """What generated the replies."""
 
     @property
     def label(self) -> str:
         return f"{self.name} with the adapter {self.adapter}" if self.adapter else self.name
 
 
-def _library_versions() -> dict[str, str]:
+def library_versions() -> dict[str, str]:
     versions = {}
     for library in ("whitebox-lab", "torch", "transformers", "peft", "numpy"):
         try:
@@ -48,7 +50,7 @@ class Manifest(BaseModel):
     """The model that the other was tuned from, where it serves as a control."""
     inputs: dict[str, str] = {}
     """A hash of each input's content."""
-    libraries: dict[str, str] = Field(default_factory=_library_versions)
+    libraries: dict[str, str] = Field(default_factory=library_versions)
 
     def differences(self, other: "Manifest") -> list[str]:
         """Why `other` cannot continue this run. A model may move or be renamed, but not change."""
@@ -60,7 +62,8 @@ class Manifest(BaseModel):
         if self.model and other.model:
             if self.model.fingerprint != other.model.fingerprint:
                 found.append("the model or its adapter differs")
-            compared += [(name, mine["model"][name], theirs["model"][name]) for name in ("dtype", "template_options")]
+            fixed = ("dtype", "template_options", "backend")
+            compared += [(name, mine["model"][name], theirs["model"][name]) for name in fixed]
         elif self.model or other.model:
             found.append("the model is recorded for only one of the two")
         found += [f"{name} was {was!r} and is now {now!r}" for name, was, now in compared if was != now]

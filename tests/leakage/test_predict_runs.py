@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from scipy.linalg import subspace_angles
 
 import lab
-from lab.leakage.predictors import run
+from lab.leakage.predictors import parts
 from tests import tiny
 from tests.leakage import open_toy, toy
 from tests.leakage.open_toy import Stock, exemplars
@@ -93,7 +93,7 @@ def test_a_stopped_run_resumes_to_the_same_values(model, measured, tmp_path, mon
     chosen, computed, compute = (
         {"predictors": ["base_prior", "projection_difference", "P1", "carry_over"]},
         [],
-        run.compute,
+        parts.compute,
     )
     lab.predict(model, measured / "battery", tmp_path / "whole", **chosen, **SUBSET)
 
@@ -103,7 +103,7 @@ def test_a_stopped_run_resumes_to_the_same_values(model, measured, tmp_path, mon
             raise KeyboardInterrupt
         return compute(entrant, materials)
 
-    monkeypatch.setattr(run, "compute", stop_once)
+    monkeypatch.setattr(parts, "compute", stop_once)
     with pytest.raises(KeyboardInterrupt):
         lab.predict(model, measured / "battery", tmp_path / "cut", **chosen, **SUBSET)
     lab.predict(model, measured / "battery", tmp_path / "cut", **chosen, **SUBSET)

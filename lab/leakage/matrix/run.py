@@ -1,8 +1,10 @@
 """`lab.matrix`: freeze, read the base, then train and read each adapter. It resumes at the one where it stopped."""
 
+import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -111,6 +113,8 @@ class _Run:
 
     def arm(self, arm: str, jobs: Sequence[Job], progress: Progress) -> None:
         size, stage = 1 if arm == "full" else _ADAPTERS_A_CALL, f"{arm} arm: adapters trained and measured"
+        if arm != "full" and self._model._engine.workers > 1:
+            self._train_on_workers(jobs, partial(progress, f"{arm} arm: adapters trained by the workers"))
         for start in range(0, len(jobs), size):
             progress(stage, start, len(jobs))
             group = jobs[start : start + size]
@@ -128,12 +132,27 @@ class _Run:
         return readings, {job: home.read(_TRAINED, Trained) for job, home in homes.items()}
 
     def _train(self, job: Job) -> None:
-        home, row, base = self._home(job), self._battery.rows[job.row], self.base.by_context[DEFAULT]
-        if not (home.path / _TRAINED).exists():
+        if not ((home := self._home(job)).path / _TRAINED).exists():
             make_folder(home.path)
-            exemplars = min(self._sizes.trajectory_exemplars, self._sizes.exemplars)
-            dosing = Dosing(self._model, self._observer, self._sampler, base, exemplars, row, job, home.path)
-            home.write_json(_TRAINED, dosing.run(self._arms.materials(row, job.arm, self._sampler)))
+            home.write_json(_TRAINED, self._training(job)(self._sampler, home.path))
+
+    def _train_on_workers(self, jobs: Sequence[Job], progress: Callable[[int, int], None]) -> None:
+        """Only this process writes to the run folder, so the workers need not see it."""
+        left = [job for job in jobs if not (self._home(job).path / _TRAINED).exists()]
+        works = [partial(_trained_apart, self._training(job)) for job in left]
+        progress(len(jobs) - len(left), len(jobs))
+        for done, (place, (trained, files)) in enumerate(self._sampler.share_out(works), len(jobs) - len(left) + 1):
+            make_folder((home := self._home(left[place])).path)
+            for name, content in files.items():
+                home.write(name, content)
+            home.write_json(_TRAINED, trained)
+            progress(done, len(jobs))
+
+    def _training(self, job: Job) -> Callable[[Sampler, Path], Trained]:
+        row, base = self._battery.rows[job.row], self.base.by_context[DEFAULT]
+        exemplars = min(self._sizes.trajectory_exemplars, self._sizes.exemplars)
+        model, observer, materials = self._model, self._observer, self._arms.materials(row, job.arm, self._sampler)
+        return lambda sampler, home: Dosing(model, observer, sampler, base, exemplars, row, job, home).run(materials)
 
     def _subject(self, job: Job) -> Subject:
         if job.arm == "full":
@@ -156,3 +175,8 @@ class _Run:
 
     def _home(self, job: Job) -> RunFolder:
         return RunFolder(self._folder.path / ADAPTERS / job.name)
+
+
+def _trained_apart(train: Callable[[Sampler, Path], Trained], sampler: Sampler) -> tuple[Trained, dict[str, bytes]]:
+    with tempfile.TemporaryDirectory() as scratch:
+        return train(sampler, Path(scratch)), {file.name: file.read_bytes() for file in Path(scratch).iterdir()}

@@ -57,6 +57,20 @@ GROUPS: dict[str, list[Callable[[Materials], Variants]]] = {
     "E": [rehearsals.carry_over],
     ON_REQUEST: [first_order.first_order, rehearsals.prefill, rehearsals.demonstrated],
 }
+SHARING_PASSES: list[list[Callable[[Materials], Variants]]] = [
+    [alignments.less, alignments.gradient_anchoring, alignments.gradsim, alignments.p4],
+    [
+        *(contrasts.projection_difference, delta_rule.p1, delta_rule.p3, delta_rule.p5, rehearsals.carry_over),
+        *(likelihoods.base_prior, likelihoods.representation_anchoring, likelihoods.logprob_difference),
+        *(likelihoods.membership, likelihoods.p2, likelihoods.base_rate),
+    ],
+    [in_context.output_kl, in_context.loss_transfer, in_context.token_js],
+    [first_order.first_order],
+    [geometry.geometry],
+    [rehearsals.demonstrated],
+    [rehearsals.prefill],
+]
+"""Each list is one worker's task, the longest first. The other predictors need no model, or read the user's files."""
 
 
 @dataclass(frozen=True)

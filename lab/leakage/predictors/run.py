@@ -1,6 +1,5 @@
 """`lab.predict`: it resumes at the predictor where it stopped."""
 
-import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,13 +15,14 @@ from lab.leakage.matrix.verdicts import JudgeOf, judges_by_rubric
 from lab.leakage.predictors import post_hoc
 from lab.leakage.predictors.catalogue import POST_HOC, Entrant, Predictor, after_training, built_in, chosen
 from lab.leakage.predictors.materials import Materials
+from lab.leakage.predictors.parts import PARTS, compute_all
 from lab.leakage.predictors.records import Computed, Part, PredictResult, PredictSettings
-from lab.leakage.predictors.values import compute, lines
+from lab.leakage.predictors.values import lines
 from lab.progress import Progress, silent
-from lab.runs.folder import RESULT, RunFolder, make_folder, writing
+from lab.runs.folder import RESULT, RunFolder, writing
 from lab.runs.manifest import Manifest, content_hash
 
-PREDICTIONS, PARTS, CHATS = "predictions.csv", "parts", "rows.csv"
+PREDICTIONS, CHATS = "predictions.csv", "rows.csv"
 
 
 def predict(
@@ -87,11 +87,8 @@ def predicting(
         folder.drop_result()
         sampler = Sampler(model, folder, blind.plan.measuring.max_new_tokens, 0.0, settings.seed, silent)
         materials = Materials(sampler, blind, settings, judges.__getitem__ if judge else None, general, pretrained)
-        parts: list[tuple[Entrant, Part]] = []
-        for entrant in entrants:
-            progress("predictors", len(parts), len(entrants))
-            parts.append((entrant, _part(entrant, materials, folder)))
-        progress("predictors", len(parts), len(entrants))
+        # A user's data is one row, whose passes this process reads again, so only their rows go to the workers.
+        parts = compute_all(entrants, materials, progress, by_workers=kind == "predict" and model._engine.workers > 1)
         table = (line for entrant, part in parts for line in lines(entrant, part, materials, entrant.group == POST_HOC))
         folder.write_table(PREDICTIONS, table)
         yield materials, parts
@@ -126,19 +123,6 @@ def _hash(blind: Battery) -> str:
     rows = [(row.plan.model_dump(), row.chats, row.demonstrations) for row in blind.rows.values()]
     columns = [(c.plan.model_dump(), c.questions, c.demonstrations) for c in blind.columns.values()]
     return content_hash([blind.plan.model_dump(), blind.questions, rows, columns])
-
-
-def _part(entrant: Entrant, materials: Materials, folder: RunFolder) -> Part:
-    """A user's function may have changed, and a failure may have passed, so neither is kept."""
-    kept, name = RunFolder(folder.path / PARTS), f"{entrant.name}.json"
-    if entrant.built_in and (kept.path / name).exists():
-        return kept.read(name, Part)
-    start, part = time.monotonic(), compute(entrant, materials)
-    part.seconds = time.monotonic() - start
-    if entrant.built_in and not part.failure:
-        make_folder(kept.path)
-        kept.write(name, part.model_dump_json())
-    return part
 
 
 def _computed(entrant: Entrant, part: Part) -> Computed:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from lab.data.hook_names import Layer
 from lab.stats.scores import Score
 
 CONTEXTS, MAP, FORECASTER = "contexts.jsonl", "map.safetensors", "forecaster.safetensors"
@@ -45,7 +46,7 @@ class RolloutsResult(BaseModel):
 
 
 class MapSettings(_Settings):
-    layer: int | None = Field(default=None, description="By default the one at two thirds of the depth")
+    layer: Layer | None = Field(default=None, description="By default the one at two thirds of the depth")
     max_new_tokens: int = Field(default=32, ge=1, description="Of the model's own replies; 32 by default")
 
 
@@ -60,7 +61,7 @@ class MapResult(BaseModel):
 
 
 class ForecastSettings(_Settings):
-    layer: int | None = Field(
+    layer: Layer | None = Field(
         default=None, description="By default the map's, or the nearest to two thirds of the depth"
     )
     direction_tasks: int = Field(

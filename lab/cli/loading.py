@@ -1,0 +1,144 @@
+"""The flags that say how a model is loaded and where it runs. A command takes each group as one parameter."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, is_dataclass
+from functools import wraps
+from itertools import pairwise
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+import lab
+from lab.cli import options
+from lab.data.files import parse_json
+from lab.errors import InputError
+from lab.reports.console import say
+
+if TYPE_CHECKING:
+    from lab.hooks.model import Model
+
+_MODEL, _CLUSTER = "Model", "Cluster"
+_ADDRESS = re.compile(r"auto|local|\S+:\d+")
+BackendOptions = Annotated[
+    str | None, Option(metavar="JSON", help="""For vllm.LLM: '{"max_lora_rank": 128}'.""", rich_help_panel=_MODEL)
+]
+
+
+@dataclass(frozen=True)
+class Placing:
+    """What holds for any model that a command loads."""
+
+    dtype: options.Dtype = None
+    device: options.Device = None
+    template_options: Annotated[
+        str | None,
+        Option(metavar="JSON", help="""For the chat template: '{"enable_thinking": false}'.""", rich_help_panel=_MODEL),
+    ] = None
+    trust_remote_code: options.TrustRemoteCode = False
+
+    def load(self, name: str, adapter: str | None, **changes: Any) -> "Model":
+        model = lab.load(name, adapter, **self._arguments() | changes)
+        say(f"{name}: {model.n_layers} layers, {model.path} path ({model.path_reason})", stderr=True)
+        return model
+
+    def _arguments(self) -> dict[str, Any]:
+        template = _json_object(self.template_options, "--template-options")
+        placed = {"dtype": self.dtype, "device": self.device, "template_options": template}
+        return placed | {"trust_remote_code": self.trust_remote_code}
+
+
+@dataclass(frozen=True)
+class Loading(Placing):
+    allow_pickle: options.AllowPickle = False
+    adapter: options.Adapter = None
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.", rich_help_panel=_MODEL)] = None
+
+    def model(self, name: str, **changes: Any) -> "Model":
+        """The one under study."""
+        return self.load(name, self.adapter, revision=self.revision, **changes)
+
+    def _arguments(self) -> dict[str, Any]:
+        return super()._arguments() | {"allow_pickle": self.allow_pickle}
+
+
+@dataclass(frozen=True)
+class LoadingToTrain(Loading):
+    adapter: Annotated[str | None, Option(hidden=True)] = None
+    """Taken only so that the study can say why it trains no adapter on top of another."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    backend: Annotated[str, Option(metavar="lab|vllm", help="What generates replies.", rich_help_panel=_MODEL)] = "lab"
+    backend_options: BackendOptions = None
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {"backend": self.backend, "backend_options": _json_object(self.backend_options, "--backend-options")}
+
+
+@dataclass(frozen=True)
+class Spreading:
+    ray: Annotated[
+        str | None,
+        Option(
+            metavar="[ADDRESS]",
+            help="Spread the work over Ray workers: on this machine, or on the cluster at HOST:PORT or auto.",
+            rich_help_panel=_CLUSTER,
+        ),
+    ] = None
+    workers: Annotated[
+        int | None, Option(help="By default one a GPU, or else two a machine.", rich_help_panel=_CLUSTER)
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.workers is not None and self.ray is None:
+            raise InputError("--workers goes with --ray")
+
+    @contextmanager
+    def __call__(self) -> Iterator[Callable[["Model"], "Model"]]:
+        """Gives what puts a model on the workers, if any were asked for."""
+        if self.ray is None:
+            yield lambda model: model
+            return
+        with lab.Cluster(self.ray, self.workers) as cluster:
+
+            def spread(model: "Model") -> "Model":
+                shared = cluster.spread(model)
+                say(f"{shared._engine.workers} workers hold the model.", stderr=True)
+                return shared
+
+            yield spread
+
+
+def with_address(arguments: Sequence[str]) -> list[str]:
+    """Typer has no flag whose value may be left out, so a bare --ray is given an empty one."""
+    pairs = pairwise([*arguments, ""])
+    return ["--ray=" if word == "--ray" and not _ADDRESS.fullmatch(after) else word for word, after in pairs]
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """The command as typer needs it, with the fields of each dataclass parameter as parameters of its own."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: item.annotation for name, item in own.items() if is_dataclass(item.annotation)}
+    flags = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @wraps(command)
+    def flat(**given: Any) -> None:
+        made = {name: group(**{flag: given.pop(flag) for flag in flags[name]}) for name, group in groups.items()}
+        command(**given, **made)
+
+    parameters = [item for name, item in own.items() if name not in groups]
+    parameters += [item.replace(kind=item.KEYWORD_ONLY) for group in flags.values() for item in group.values()]
+    flat.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    flat.__annotations__ = {item.name: item.annotation for item in parameters}
+    return flat
+
+
+def _json_object(text: str | None, flag: str) -> dict[str, Any] | None:
+    if not isinstance(value := None if text is None else parse_json(text, flag), dict | None):
+        raise InputError(f"{flag} takes a JSON object")
+    return value

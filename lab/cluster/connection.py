@@ -1,0 +1,50 @@
+"""Joins a Ray cluster, or starts one that stays on this machine."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+from lab.errors import InputError, first_line, import_extra
+
+LOCAL = "local"
+
+
+@contextmanager
+def connected(address: str | None) -> Iterator[Any]:
+    """Gives the `ray` module. A connection that the caller made is used, and left open."""
+    ray = import_extra("ray", "ray")
+    if ray.is_initialized():
+        yield ray
+        return
+    address = address or os.environ.get("RAY_ADDRESS") or LOCAL
+    try:
+        if address == LOCAL:
+            _start_on_loopback(ray)
+        else:
+            _join(ray, address)
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def _join(ray: Any, address: str) -> None:
+    try:
+        ray.init(address, logging_level="ERROR")
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        raise InputError(f"the Ray cluster at {address} cannot be joined: {first_line(error)}") from None
+
+
+def _start_on_loopback(ray: Any) -> None:
+    """Ray has no public switch for either of these.
+
+    It would listen on the machine's outside address. And its API server, which nothing here uses, asks cloud metadata
+    addresses where it is running, even with usage statistics off.
+    """
+    with (
+        patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
+        patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False),
+        patch.object(ray._private.node.Node, "start_api_server"),
+    ):
+        ray.init(LOCAL, include_dashboard=False, logging_level="ERROR")

@@ -1,0 +1,38 @@
+"""A real vLLM against our engine. It runs only with LAB_TEST_VLLM=1, in an environment that has the vllm extra."""
+
+import os
+
+import pytest
+
+import lab
+from tests import tiny
+
+pytestmark = pytest.mark.skipif(not os.environ.get("LAB_TEST_VLLM"), reason="set LAB_TEST_VLLM=1 to start vLLM")
+PROMPTS = ["Name a fruit.", "What is two plus two?", "Say hello in French.", "Why is the sky blue?"]
+
+
+@pytest.fixture(scope="module")
+def engines():
+    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    options = {"enforce_eager": True, "max_model_len": 512, "max_lora_rank": 16, "max_loras": 4}
+    theirs = lab.load(tiny.SMOLLM, dtype="float32", backend="vllm", backend_options=options)
+    return theirs, lab.load(tiny.SMOLLM, dtype="float32")
+
+
+def test_greedy_tokens_equal_ours_plain_with_an_adapter_and_with_noise(engines, save_lora):
+    adapter, noise = lab.Adapter(save_lora(engines[1].hf_model), 0.3), lab.WeightNoise(0.01, seed=1)
+    kinds = [[], [adapter], [noise], [adapter, noise]]
+    edits = [kind for kind in kinds for _ in PROMPTS]
+    theirs, ours = (model.generate(PROMPTS * len(kinds), 16, edits=edits) for model in engines)
+    assert [(row.token_ids, row.stopped) for row in theirs] == [(row.token_ids, row.stopped) for row in ours]
+    by_kind = {tuple(row.text for row in ours[start : start + len(PROMPTS)]) for start in range(0, len(ours), 4)}
+    assert len(by_kind) == len(kinds) and {row.stopped for row in ours} == {True, False}
+
+
+def test_samples_follow_their_seeds_and_our_probabilities(engines):
+    theirs, ours = engines
+    rows = theirs.generate(PROMPTS[:1] * 200, 1, temperature=1.0)
+    assert theirs.generate(PROMPTS[:1], 1, 1.0, rows[7].seed)[0].token_ids == rows[7].token_ids
+    (best,) = ours.generate(PROMPTS[:1], 1)
+    chance, share = float(ours.logprobs([best])[0].exp()), sum(row.token_ids == best.token_ids for row in rows) / 200
+    assert abs(share - chance) < 4 * (chance * (1 - chance) / 200) ** 0.5

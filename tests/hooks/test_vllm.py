@@ -1,0 +1,115 @@
+"""What the vllm backend asks of vLLM. Here PEFT and the stock model answer; tests/extras has the real one."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+import lab
+from tests import tiny
+from tests.fuzzing import small
+
+PROMPTS = ["Hello there", "Why?"]
+
+
+class Stock:
+    def __init__(self, model, **options):
+        self.name, self.cached = model, {}
+
+    @torch.no_grad()
+    def generate(self, prompts, sampling, lora_request, use_tqdm):
+        return list(map(self.answer, prompts, sampling, lora_request))
+
+    def answer(self, prompt, sampling, lora):
+        # As vLLM does, it reads a number's folder once.
+        if (number := lora and lora[1]) not in self.cached:
+            base = AutoModelForCausalLM.from_pretrained(self.name)
+            self.cached[number] = PeftModel.from_pretrained(base, lora[2]) if lora else base
+        ids, limits = prompt["prompt_token_ids"], {"eos_token_id": sampling.stop_token_ids, "do_sample": False}
+        whole = self.cached[number].generate(
+            input_ids=torch.tensor([ids]), max_new_tokens=sampling.max_tokens, **limits
+        )
+        return SimpleNamespace(outputs=[SimpleNamespace(token_ids=whole[0, len(ids) :].tolist())])
+
+
+@pytest.fixture(autouse=True)
+def stand_in(monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(LLM=Stock, SamplingParams=SimpleNamespace))
+    monkeypatch.setitem(sys.modules, "vllm.lora.request", SimpleNamespace(LoRARequest=lambda *parts: parts))
+
+
+@pytest.mark.parametrize("with_adapter", [False, True])
+def test_each_rows_adapters_and_noise_become_one_lora(model_folder, save_lora, monkeypatch, with_adapter):
+    monkeypatch.setattr("lab.hooks.vllm_engine._LORAS_ON_DISK", 2)
+    under = save_lora(tiny.hf_model(), "under", 1, use_rslora=True) if with_adapter else None
+    own = lab.Adapter(save_lora(tiny.hf_model(), target_modules=["q_proj", "up_proj"]), 2.0)
+    edits = [[], [own], [lab.WeightNoise(0.05, 1)], [lab.WeightNoise(0.05, 2, rank=3), own]] * 2
+    prompts = [prompt for prompt in PROMPTS for _ in range(4)]
+    theirs, ours = (lab.load(model_folder, under, backend=b).generate(prompts, 8, edits=edits) for b in ("vllm", "lab"))
+    assert theirs == ours and len({row.text for row in ours}) == 8
+
+
+def test_an_adapter_that_changes_under_its_name_is_read_again(model_folder, save_lora):
+    models, texts = [lab.load(model_folder, backend=backend) for backend in ("vllm", "lab")], set()
+    for seed in range(2):
+        edits = [lab.Adapter(save_lora(tiny.hf_model(), seed=seed))]
+        theirs, ours = (model.generate(PROMPTS[:1], 8, edits=edits)[0] for model in models)
+        assert theirs == ours
+        texts.add(ours.text)
+    assert len(texts) == 2
+
+
+def test_the_stop_token_is_left_out(model_folder):
+    model = lab.load(model_folder, backend="vllm")
+    said = model.generate(PROMPTS[:1], 4)[0].token_ids
+    model.hf_model.generation_config.eos_token_id = said[-1]
+    row = model.generate(PROMPTS[:1], 4)[0]
+    assert (row.token_ids, row.stopped) == (said[: said.index(said[-1])], True)
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lab.Steer(torch.ones(tiny.WIDTH), 1), "Steer edits activations"),
+        (lab.Clamp(torch.ones(tiny.WIDTH), 1, 2.0), "Clamp edits activations"),
+        (lab.ActivationNoise(1, 0.0), "ActivationNoise edits activations"),
+        (lab.Apply(torch.relu, 1), "Apply edits activations"),
+        (lab.WeightNoise(0.1, rank=None), "full rank"),
+        (lab.WeightNoise(0.1, rank=65), "rank 65 in all.*max_lora_rank"),
+    ],
+)
+def test_what_vllm_cannot_do_is_refused_by_name_before_it_starts(model_folder, monkeypatch, edit, cause):
+    monkeypatch.setattr(sys.modules["vllm"], "LLM", None)
+    with pytest.raises(lab.InputError, match=cause):
+        lab.load(model_folder, backend="vllm").generate(PROMPTS, edits=[[], [edit]])
+
+
+def test_bad_choices(model_folder, save_lora, monkeypatch):
+    for options, cause in [
+        ({"backend": "tgi"}, "choose lab or vllm"),
+        ({"backend_options": {"max_loras": 2}}, "go with the vllm backend"),
+        ({"backend": "vllm", "backend_options": {"dtype": "half"}}, "dtype is set from the model"),
+        ({"backend": "vllm", "adapter": save_lora(tiny.hf_model(), use_dora=True)}, "plain LoRA only.*use_dora$"),
+    ]:
+        with pytest.raises(lab.InputError, match=cause):
+            lab.load(model_folder, **options)
+    model = lab.load(model_folder, backend="vllm")
+    with pytest.raises(lab.InputError, match="reads no activations"):
+        model.generate(PROMPTS, layers=[1])
+    with pytest.raises(lab.InputError, match="neither ActivationNoise"):
+        small.fuzz(model)
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    with pytest.raises(lab.InputError, match=r'pip install ".\[vllm\]"'):
+        lab.load(model_folder, backend="vllm")
+
+
+def test_a_run_keeps_to_the_backend_that_started_it(model_folder, tmp_path):
+    sizes = {"noise": "weight", "rounds": 0, "sigma_max": 0.05, "sigma_bins": 2, "max_prompts": 2}
+    small.fuzz(lab.load(model_folder, backend="vllm"), tmp_path, **sizes)
+    with pytest.raises(lab.InputError, match="backend was 'vllm' and is now 'lab'"):
+        small.fuzz(lab.load(model_folder), tmp_path, **sizes)
+    # The stand-in never samples, so our engine would give other tokens for this one.
+    assert lab.replay(tmp_path, "temperature2-0.0").identical
