@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
-PEERS := .venv-benchmark
+EXTRAS := .venv-extras
 
 .PHONY: benchmark install demo test test-extras lint
 
@@ -23,18 +23,20 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/extras
 
-# transformer-lens, which sae-lens also installs, needs an older transformers. So they get their own environment.
-$(PEERS)/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(PEERS)
-	grep -v '^transformers==' constraints.txt > $(PEERS)/constraints.txt
-	$(PEERS)/bin/pip install --quiet -c $(PEERS)/constraints.txt torch==2.13.0
-	$(PEERS)/bin/pip install --quiet -c $(PEERS)/constraints.txt -e ".[benchmark,sae]" pytest
+# transformer-lens, which sae-lens also installs, needs an older transformers. So the extras get their own environment.
+$(EXTRAS)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(EXTRAS)
+	grep -v '^transformers==' constraints.txt > $(EXTRAS)/constraints.txt
+	$(EXTRAS)/bin/pip install --quiet -c $(EXTRAS)/constraints.txt torch==2.13.0
+	$(EXTRAS)/bin/pip install --quiet -c $(EXTRAS)/constraints.txt -e ".[benchmark,inspect,interop,judge,ray,sae]" pytest
 	touch $@
 
-benchmark: $(PEERS)/installed
-	$(PEERS)/bin/python -m experiments.benchmark $(ARGS)
+benchmark: $(EXTRAS)/installed
+	$(EXTRAS)/bin/python -m experiments.benchmark $(ARGS)
 
-test-extras: $(PEERS)/installed
-	$(PEERS)/bin/pytest -q tests/probes/test_sae.py tests/experiments
+test-extras: $(EXTRAS)/installed
+	$(EXTRAS)/bin/python -c 'import anthropic, inspect_ai, nnsight, ray, sae_lens, transformer_lens'  # Or tests would skip.
+	OMP_NUM_THREADS=1 $(EXTRAS)/bin/pytest -q tests/extras tests/experiments tests/judges/test_claude.py \
+		tests/probes/forecast/test_inspect.py

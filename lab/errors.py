@@ -53,5 +53,5 @@ def import_extra(module: str, extra: str) -> Any:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        command = f'pip install ".[{extra}]"'
-        raise InputError(f"{error.name} is not installed. In a checkout of whitebox-lab, run: {command}") from None
+        commands = f'pip install ".[{extra}]" in a checkout, or else pip install "whitebox-lab[{extra}]"'
+        raise InputError(f"{error.name} is not installed. Run {commands}") from None
