@@ -1,14 +1,17 @@
 """Joins a Ray cluster, or starts one that stays on this machine."""
 
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
+from urllib.parse import urlsplit
 
 from lab.errors import InputError, first_line, import_extra
 
 LOCAL = "local"
+_SECONDS_TO_ANSWER = 10
 
 
 @contextmanager
@@ -31,8 +34,11 @@ def connected(address: str | None) -> Iterator[Any]:
 
 def _join(ray: Any, address: str) -> None:
     try:
+        if (place := urlsplit("//" + address.removeprefix("ray://"))).port:
+            # Ray would keep trying a wrong address for many minutes.
+            socket.create_connection((place.hostname, place.port), _SECONDS_TO_ANSWER).close()
         ray.init(address, logging_level="ERROR")
-    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+    except (OSError, ValueError, ray.exceptions.RayError) as error:
         raise InputError(f"the Ray cluster at {address} cannot be joined: {first_line(error)}") from None
 
 

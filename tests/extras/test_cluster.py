@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -13,7 +14,7 @@ import pytest
 import torch
 
 import lab
-from lab.cluster.connection import connected
+from lab.cluster.connection import _join, connected
 from lab.hooks.meter import Meter
 from tests import tiny
 from tests.fuzzing import small
@@ -78,6 +79,13 @@ def processes(model):
     while len(found) < 2:
         found |= dict(answer for _, answer in model._engine.run_tasks(tasks))
     return found
+
+
+def test_an_address_where_nothing_listens_is_refused():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(lab.InputError, match=r"cannot be joined.*refused"):
+            _join(ray, f"127.0.0.1:{unused.getsockname()[1]}")
 
 
 def test_the_core_calls(alone, spread, sent, save_lora):
