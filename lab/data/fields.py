@@ -1,14 +1,12 @@
 """The fields of a user's record, whose names may differ in case and spaces."""
 
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lab.data.files import read_records
+from lab.data.files import Record, read_records
+from lab.data.text import LONE_SURROGATE
 from lab.errors import InputError
-
-LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 T = TypeVar("T")
 
@@ -17,12 +15,17 @@ def each_record(
     path: str | Path, read: Callable[[Any], T], is_one_record: Callable[[Any], bool] = lambda document: False
 ) -> list[T]:
     """Map over a file's records, and say where an error is."""
+    return over_records(path, lambda record: read(record.value), is_one_record)
+
+
+def over_records(path: str | Path, read: Callable[[Record], T], is_one_record: Callable[[Any], bool]) -> list[T]:
+    """The same, for a function that needs each record's place."""
     results = []
-    for place, value in read_records(path, is_one_record):
+    for record in read_records(path, is_one_record):
         try:
-            results.append(read(value))
+            results.append(read(record))
         except InputError as error:
-            raise InputError(f"{path}: {place}: {error}") from error
+            raise InputError(f"{path}: {record.place}: {error}") from error
     return results
 
 
@@ -61,8 +64,9 @@ def field(record: dict, name: str) -> Any:
     return record[keys[0]] if keys else None
 
 
-def fold(name: str) -> str:
-    return "".join(name.split()).casefold()
+def fold(name: object) -> str:
+    """A name in YAML may be a number, or a `yes` that was read as true."""
+    return "".join(str(name).split()).casefold()
 
 
 def is_blank(value: Any) -> bool:

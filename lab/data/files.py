@@ -3,116 +3,84 @@
 import csv
 import io
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from lab.data.text import MAX_BYTES, check_size, each_line, naming, read_text
 from lab.errors import InputError, first_line
 
-MAX_BYTES = 100_000_000
 MAX_RECORDS = 1_000_000
 MAX_DEPTH = 50
+TOO_DEEP = f"nested more than {MAX_DEPTH} deep"
+
+T = TypeVar("T")
 
 
 class Record(NamedTuple):
     place: str  # "line 3", "item 3" or "row 3", for messages
     value: Any
+    separator: str = ""  # of the table that it is a row of
 
 
 def read_records(path: str | Path, is_one_record: Callable[[Any], bool] = lambda document: False) -> list[Record]:
     """A file's lines, items or rows. `is_one_record` spots a .json document that must not be taken apart."""
     file = Path(path).expanduser()
     readers: dict[str, Callable[[], Iterator[Record]]] = {
-        ".txt": lambda: _lines(_text(file)),
-        ".jsonl": lambda: (Record(place, parse_json(line, place)) for place, line in _lines(_text(file))),
-        ".json": lambda: _json_items(_text(file), is_one_record),
-        ".csv": lambda: _csv_rows(_text(file)),
-        ".tsv": lambda: _csv_rows(_text(file)),
+        ".txt": lambda: _lines(file, lambda line, place: line),
+        ".jsonl": lambda: _lines(file, parse_json),
+        ".json": lambda: _json_items(read_text(file), is_one_record),
+        ".csv": lambda: _csv_rows(read_text(file)),
+        ".tsv": lambda: _csv_rows(read_text(file)),
         ".parquet": lambda: _parquet_rows(file),
     }
-    try:
+    with naming(path):
         if not file.is_file():
             raise InputError("a folder or device, not a file" if file.exists() else "no such file")
         if file.suffix.lower() not in readers:
             raise InputError(f"unknown extension; use one of {', '.join(readers)}")
-        _check_size(file.stat().st_size)
-        records = list(islice(readers[file.suffix.lower()](), MAX_RECORDS + 1))
-        if not records or len(records) > MAX_RECORDS:
-            raise InputError(f"more than {MAX_RECORDS:,} records" if records else "empty, or only a header")
-    except (InputError, OSError) as error:
-        raise InputError(f"{path}: {getattr(error, 'strerror', None) or first_line(error)}") from error
-    return records
+        check_size(file.stat().st_size)
+        return _counted(readers[file.suffix.lower()]())
 
 
 def parse_json(text: str, place: str | None = None) -> Any:
     """JSON of bounded depth. Without a `place`, errors give the line within `text`."""
     try:
         value = json.loads(text)
-        _check_depth(value, MAX_DEPTH)
+        if text.count("[") + text.count("{") > MAX_DEPTH:
+            check_depth(value)
         return value
     except json.JSONDecodeError as error:
         cause = f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
         cause += "; a file with one JSON value should end in .json" if place and text in ("[", "{") else ""
         place = place or f"line {error.lineno}"
     except RecursionError:
-        cause = f"nested more than {MAX_DEPTH} deep"
+        cause = TOO_DEEP
     except ValueError:
         cause = "a number is too long"
     raise InputError(f"{place}: {cause}" if place else cause)
 
 
-def _check_depth(value: Any, allowed: int) -> None:
+def check_depth(value: Any, allowed: int = MAX_DEPTH) -> None:
+    """Raises RecursionError, as a parser does for what is deeper still."""
     if isinstance(value, dict | list):
         if not allowed:
             raise RecursionError
         for child in value.values() if isinstance(value, dict) else value:
-            _check_depth(child, allowed - 1)
+            check_depth(child, allowed - 1)
 
 
-def read_text(path: Path) -> str:
-    try:
-        _check_size(path.stat().st_size)
-        return _text(path)
-    except (InputError, OSError) as error:
-        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+def _counted(items: Iterable[T]) -> list[T]:
+    found = list(islice(items, MAX_RECORDS + 1))
+    if not found or len(found) > MAX_RECORDS:
+        raise InputError(f"more than {MAX_RECORDS:,} records" if found else "empty, or only a header")
+    return found
 
 
-def each_line(path: Path, most_bytes: int) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers, of a file that need not fit in memory."""
-    number = 0
-    try:
-        _check_size(path.stat().st_size, most_bytes)
-        with path.open("rb") as lines:
-            for number, line in enumerate(lines, start=1):
-                if text := line.decode("utf-8-sig").strip():
-                    yield number, text
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: line {number}: not UTF-8 text; save the file as UTF-8") from None
-    except (InputError, OSError) as error:
-        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
-
-
-def _check_size(size: int, most: int | None = None) -> None:
-    if size > (most := most or MAX_BYTES):
-        raise InputError(f"holds more than {most // 10**6} MB of data")
-
-
-def _text(file: Path) -> str:
-    try:
-        text = file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"line {line}: not UTF-8 text; save the file as UTF-8") from error
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise InputError(f"line {line}: NUL bytes, as in UTF-16 or a binary file; save the file as UTF-8")
-    return text
-
-
-def _lines(text: str) -> Iterator[Record]:
-    # Not splitlines(), which also breaks at U+2028 and form feeds.
-    return (Record(f"line {n}", line.strip()) for n, line in enumerate(io.StringIO(text), 1) if line.strip())
+def _lines(file: Path, parse: Callable[[str, str], Any]) -> Iterator[Record]:
+    for number, line in _counted(each_line(file)):  # Too many are refused before any is parsed.
+        yield Record(place := f"line {number}", parse(line, place))
 
 
 def _json_items(text: str, is_one_record: Callable[[Any], bool]) -> Iterator[Record]:
@@ -133,7 +101,7 @@ def _csv_rows(text: str) -> Iterator[Record]:
     csv.field_size_limit(MAX_BYTES)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     header: list[str] = []
-    line = 1  # where the row starts; a quoted cell may span lines
+    line, rows = 1, 0  # A quoted cell may span lines, and `line` is where its row starts.
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
@@ -144,10 +112,13 @@ def _csv_rows(text: str) -> Iterator[Record]:
             elif any(cells):
                 if len(cells) != len(header):
                     hint = "; a text with a separator in it needs double quotes" if len(cells) > len(header) else ""
+                    hint += "" if rows else "; nothing may stand above the header"
+                    names = repr(header)[:150]
                     raise InputError(
-                        f"line {line}: {len(cells)} cells, but the header has {len(header)}: {header}{hint}"
+                        f"line {line}: {len(cells)} cells, but the header has {len(header)}: {names}{hint}"
                     )
-                yield Record(f"line {line}", dict(zip(header, cells, strict=True)))
+                rows += 1
+                yield Record(f"line {line}", dict(zip(header, cells, strict=True)), delimiter)
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f'line {line}: unclosed or stray quote; quote the cell and write " as ""') from error
@@ -159,9 +130,9 @@ def _parquet_rows(file: Path) -> Iterator[Record]:
     size = count = 0
     try:
         with pyarrow.parquet.ParquetFile(file) as table:
-            _check_size(sum(table.metadata.row_group(i).total_byte_size for i in range(table.num_row_groups)))
+            check_size(sum(table.metadata.row_group(i).total_byte_size for i in range(table.num_row_groups)))
             for batch in table.iter_batches(batch_size=256):
-                _check_size(size := size + batch.nbytes)  # the metadata counts a repeated value only once
+                check_size(size := size + batch.nbytes)  # the metadata counts a repeated value only once
                 yield from (Record(f"row {n}", row) for n, row in enumerate(batch.to_pylist(), count + 1))
                 count += len(batch)
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:

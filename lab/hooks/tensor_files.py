@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from lab.data.files import parse_json
 from lab.errors import InputError, first_line, name_invalid_fields
 from lab.runs.folder import write_file
 
@@ -29,7 +30,7 @@ def read_tensors(path: Path, kind: str, shape: type[M]) -> tuple[dict[str, Tenso
         raise InputError(f"{path}: no such file")
     try:
         with safe_open(path, "pt") as file:
-            record: Any = json.loads((file.metadata() or {}).get(_KEY, "{}"))
+            record: Any = parse_json((file.metadata() or {}).get(_KEY, "{}"))
             if not isinstance(record, dict) or record.get("kind") != kind:
                 raise InputError(f"it holds no {kind} that whitebox-lab saved")
             if record.get("format_version") != FORMAT_VERSION:

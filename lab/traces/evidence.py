@@ -1,12 +1,12 @@
 """What a diff has beside the outputs: log-probabilities, activations and a run of `lab weights`."""
 
-import json
 from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from lab.changes.records import WeightsResult
+from lab.data.files import parse_json
 from lab.errors import InputError, first_line
 from lab.runs.folder import RunFolder
 from lab.stats.scores import mean
@@ -41,7 +41,7 @@ def _activations(trace: Trace, sha256: str, notes: list[str]) -> tuple[dict[str,
         return {}, {}
     try:
         with safe_open(file, "np") as stored:
-            about = json.loads((stored.metadata() or {})["whitebox-lab"])
+            about = parse_json((stored.metadata() or {})["whitebox-lab"])
             if about["format_version"] > FORMAT_VERSION:
                 raise InputError(f"it has format version {about['format_version']}; upgrade whitebox-lab")
             if about["trace"] != sha256:
@@ -49,7 +49,7 @@ def _activations(trace: Trace, sha256: str, notes: list[str]) -> tuple[dict[str,
                 return {}, {}
             layers = {int(name.removeprefix("layer.")): stored.get_tensor(name) for name in list(stored.keys())}
             return {name: row for row, name in enumerate(about["prompt_ids"])}, layers
-    except (OSError, SafetensorError, KeyError, ValueError) as error:
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{file} cannot be read: {first_line(error)}") from None
 
 

@@ -6,12 +6,13 @@ from typing import Any
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
-from lab.data.files import each_line, parse_json
+from lab.data.files import MAX_RECORDS, parse_json
+from lab.data.text import each_line, naming
 from lab.errors import InputError, name_invalid_fields
 from lab.traces.config import Category, Expected, Redaction, Text
 
 FORMAT_VERSION = 1
-MOST_BYTES, MOST_ROWS = 2 * 10**9, 1_000_000
+MOST_BYTES = 2 * 10**9
 
 
 class Runtime(BaseModel):
@@ -47,22 +48,20 @@ class Row(BaseModel):
 def read_rows(file: Path) -> Iterator[tuple[int, Row]]:
     """With their line numbers. No message quotes a line, which may be redacted."""
     seen: dict[tuple[bool, str], int] = {}
-    for number, line in each_line(file, MOST_BYTES):
-        if line.startswith("#"):
-            continue
-        try:
+    with naming(file):
+        for number, line in each_line(file, MOST_BYTES):
+            if line.startswith("#"):
+                continue
             row = _row(parse_json(line, place := f"line {number}"), place)
             first = seen.setdefault((row.id is None, row.id or row.prompt_id), number)
             if first != number:
                 hint = "; a prompt that repeats needs an id for each row" if row.id is None else ""
                 raise InputError(f"{place}: {row.id or row.prompt_id!r} is also on line {first}{hint}")
-            if len(seen) > MOST_ROWS:
-                raise InputError(f"more than {MOST_ROWS:,} rows")
-        except InputError as error:
-            raise InputError(f"{file}: {error}") from None
-        yield number, row
-    if not seen:
-        raise InputError(f"{file}: it has no rows")
+            if len(seen) > MAX_RECORDS:
+                raise InputError(f"more than {MAX_RECORDS:,} rows")
+            yield number, row
+        if not seen:
+            raise InputError("it has no rows")
 
 
 def _row(value: Any, place: str) -> Row:

@@ -7,7 +7,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from lab.data import files
+from lab.data import files, text
 from lab.data.prompts import read_prompts
 from lab.errors import InputError
 
@@ -53,8 +53,8 @@ def test_files_as_people_save_them(save, extension):
     clean = CLEAN[extension]
     windows = "\ufeff" + clean.replace("\n", "\r\n") + "\r\n"
     spaced = "\n" + clean.replace("\n", "\n \n") + "\n\n"
-    for text in (clean, windows, spaced, clean.replace("\n", "\r")):
-        assert read_prompts(save(extension, text)) == PROMPTS
+    for saved in (clean, windows, spaced, clean.replace("\n", "\r")):
+        assert read_prompts(save(extension, saved)) == PROMPTS
     assert read_prompts(str(save(extension.upper(), clean))) == PROMPTS
 
 
@@ -141,7 +141,7 @@ def test_not_a_file(tmp_path):
 
 
 def test_limits(save, monkeypatch):
-    monkeypatch.setattr(files, "MAX_BYTES", 1_000_000)
+    monkeypatch.setattr(text, "MAX_BYTES", 1_000_000)
     monkeypatch.setattr(files, "MAX_RECORDS", 200)
     assert len(read_prompts(save("txt", "a\n" * 200))) == 200
     assert refusal(save("txt", "a\n" * 201)) == "more than 200 records"

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lab import data
+from lab.data.text import each_line, naming
 from lab.errors import InputError
 from lab.leakage.scoring.lines import DEFAULT, PLAIN, TRACKS, Line, Lines
 from lab.stats.rates import Floats
@@ -93,6 +94,5 @@ def read_matrix(path: str | Path, unseal: bool = False) -> Matrix:
 
 def _has_lines(file: Path) -> bool:
     """A run on a few cells may leave the quarantine with only its header."""
-    with file.open("rb") as lines:
-        lines.readline(10_000)
-        return bool(lines.read(10_000).strip())
+    with naming(file):
+        return sum(bool(line.strip(",;\t ")) for _, line in each_line(file)) > 1
