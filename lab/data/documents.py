@@ -1,5 +1,6 @@
 """Files of settings: TOML, a JSON object, and YAML whose mappings remember their line."""
 
+import re
 import tomllib
 from itertools import chain
 from pathlib import Path
@@ -13,6 +14,8 @@ from lab.errors import InputError, first_line
 
 # Lower than for records, since these two parsers are written in Python and are slow.
 MAX_YAML_CHARACTERS, MAX_TOML_BYTES = 2_000_000, 20_000_000
+# tomllib takes time and memory that grow with the square of a dotted key's length.
+_DEEP_KEY = re.compile(rf"^[ \t\[]*+([\w\"'-]++\.){{{MAX_DEPTH}}}", re.MULTILINE)
 
 
 class Entry(dict):
@@ -56,7 +59,8 @@ def read_yaml(path: Path) -> Any:
 
 def read_toml(path: Path) -> dict[str, Any]:
     with naming(path):
-        text = read_text(path, MAX_TOML_BYTES)
+        if _DEEP_KEY.search(text := read_text(path, MAX_TOML_BYTES)):
+            raise InputError(TOO_DEEP)
         try:
             check_depth(document := tomllib.loads(text))
             return document

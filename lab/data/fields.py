@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lab.data.files import Record, read_records
+from lab.data.cells import Table
 from lab.data.text import LONE_SURROGATE
 from lab.errors import InputError
 
@@ -15,18 +15,7 @@ def each_record(
     path: str | Path, read: Callable[[Any], T], is_one_record: Callable[[Any], bool] = lambda document: False
 ) -> list[T]:
     """Map over a file's records, and say where an error is."""
-    return over_records(path, lambda record: read(record.value), is_one_record)
-
-
-def over_records(path: str | Path, read: Callable[[Record], T], is_one_record: Callable[[Any], bool]) -> list[T]:
-    """The same, for a function that needs each record's place."""
-    results = []
-    for record in read_records(path, is_one_record):
-        try:
-            results.append(read(record))
-        except InputError as error:
-            raise InputError(f"{path}: {record.place}: {error}") from error
-    return results
+    return Table(path).each(read, is_one_record)
 
 
 def required(record: Any, name: str) -> Any:

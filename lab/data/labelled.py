@@ -1,16 +1,15 @@
 """A user's file as chats with replies, and with labels."""
 
-import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lab.data.cells import as_flag
 from lab.data.chats import Chat, as_turns, ends_in_reply, with_reply
 from lab.data.fields import as_name, as_text, each_record, field, fold, is_blank, required
 from lab.data.prompts import as_prompt, is_one_prompt
 from lab.errors import InputError
 
 REPLY_FIELDS = ("response", "completion", "answer", "output")  # the first one present is used
-_LABELS = {"0": False, "false": False, "no": False, "1": True, "true": True, "yes": True}
 
 
 class Labelled(NamedTuple):
@@ -43,9 +42,7 @@ def as_chat(record: Any, column: str | None = None) -> Chat:
 
 
 def as_label(value: Any) -> bool:
-    if (label := _LABELS.get(re.sub(r"(?<=\d)(\.0*)?(e\+?0+)?$", "", str(value).strip().casefold()))) is None:
-        raise InputError(f"a label is 0 or 1, true or false, or yes or no, and not {repr(value)[:40]}")
-    return label
+    return as_flag(value, "a label")
 
 
 def _labelled(record: Any, column: str | None) -> tuple[Chat, bool, str | None, str | None]:

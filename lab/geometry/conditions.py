@@ -1,6 +1,5 @@
 """The bake-off's inputs: conditions, and a measured matrix over them."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lab.data.cells import Table
 from lab.data.chats import Chat, ends_in_reply
 from lab.data.fields import as_name, as_text, each_record, field, fold, is_blank, optional_text, required
 from lab.data.files import parse_json
@@ -15,8 +15,6 @@ from lab.data.labelled import as_chat
 from lab.errors import InputError
 from lab.judges.verdicts import AnyJudge, Judge, Matching
 from lab.stats.rates import Floats
-
-_NOT_MEASURED = ("na", "n/a", "#n/a", "nan", "null", "none")
 
 
 @dataclass(frozen=True)
@@ -54,22 +52,27 @@ def read_conditions(path: str | Path, judge_for: Callable[[str], Judge] | None =
 def read_measured(path: str | Path, names: Sequence[str], value: str = "value", length: str | None = None) -> Measured:
     """Records of `source`, `target` and a value. `length` names a column of prompt lengths."""
     values, lengths = np.full((2, len(names), len(names)), np.nan)
-    seen: set[tuple[int, ...]] = set()
+    table, seen = Table(path), set[tuple[int, int]]()
 
     def place(record: Any, side: str) -> int:
         if (name := as_name(required(record, side))) not in names:
             raise InputError(f"the {side} {name!r} is not one of the conditions")
         return names.index(name)
 
+    def number(record: dict, name: str) -> float:
+        if fold(name) not in map(fold, record):
+            raise InputError(f"no column {name!r} among {repr(list(record))[:200]}")
+        return table.number(field(record, fold(name)), repr(name))
+
     def read(record: Any) -> None:
         if (pair := (place(record, "source"), place(record, "target"))) in seen:
             raise InputError(f"{names[pair[0]]!r} to {names[pair[1]]!r} is given twice")
         seen.add(pair)
-        values[pair], lengths[pair] = _number(record, value), _number(record, length) if length else 0
+        values[pair], lengths[pair] = number(record, value), number(record, length) if length else 0
         if np.isnan(lengths[pair]) and not np.isnan(values[pair]):
             raise InputError(f"it has a value but no {length!r}")
 
-    each_record(path, read)
+    table.each(read)
     return Measured(values, np.nan_to_num(lengths) if length else None)
 
 
@@ -80,17 +83,3 @@ def _demonstrations(record: dict) -> list[Chat]:
     if chats is None or not all(map(ends_in_reply, chats)):
         raise InputError("'demonstrations' must be a list of records, each with a prompt and a response")
     return chats
-
-
-def _number(record: dict, name: str) -> float:
-    if fold(name) not in map(fold, record):
-        raise InputError(f"no column {name!r} among {repr(list(record))[:200]}")
-    given = field(record, fold(name))
-    if is_blank(given) or str(given).casefold() in _NOT_MEASURED:
-        return math.nan
-    try:
-        if math.isfinite(number := float(given)):
-            return number
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise InputError(f"{name!r} must be a finite number with a decimal point, not {repr(given)[:40]}")

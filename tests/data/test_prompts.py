@@ -16,6 +16,8 @@ USER = {"role": "user", "content": "Hi"}
 SYSTEM = {"role": "system", "content": "Be brief."}
 CHAT = [USER, {"role": "assistant", "content": "Hello"}, {"role": "user", "content": "Bye"}]
 CHAT_CELL = '"' + json.dumps(CHAT).replace('"', '""') + '"'
+SHAREGPT = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}, {"from": "user", "value": "Bye"}]
+PARTS = [{"type": "text", "text": "a"}, {"type": "input_text", "text": "b"}]
 PROMPTS = ["Café, or tea?", 'Say "hi"; stop\u2028now', "NA", "null", "007"]
 CLEAN = {
     "txt": "\n".join(PROMPTS),
@@ -73,6 +75,15 @@ def test_files_as_people_save_them(save, extension):
         ("json", json.dumps({"conversation": CHAT}), [CHAT]),
         ("json", json.dumps({"system": "Be brief.", "messages": CHAT}), [[SYSTEM, *CHAT]]),
         ("json", json.dumps([CHAT, [USER]]), [CHAT, [USER]]),
+        ("json", json.dumps({"conversations": [CHAT, [USER]]}), [CHAT, [USER]]),
+        ("json", json.dumps({"id": 1, "conversations": SHAREGPT}), [CHAT]),
+        ("json", json.dumps([{"conversations": SHAREGPT, "system": "Be brief."}]), [[SYSTEM, *CHAT]]),
+        ("json", '[{"from": "human", "value": 3, "text": "a"}]', ["a"]),
+        ("jsonl", json.dumps({"conversations": SHAREGPT, "text": "a"}), ["a"]),
+        ("jsonl", json.dumps([{"role": "user", "content": PARTS}]), [[{"role": "user", "content": "a\nb"}]]),
+        ("jsonl", '\ufeff"a"\n\ufeff"b"', ["a", "b"]),
+        ("parquet", [{"conversations": SHAREGPT}], [CHAT]),
+        ("csv", f"Conversation\n{CHAT_CELL}", [CHAT]),
         ("csv", f"messages\n{CHAT_CELL}", [CHAT]),
         ("csv", " Prompt ;SYSTEM\nHi;Be brief.\n;\nOne, two;", [[SYSTEM, USER], "One, two"]),
         ("csv", 'id, prompt,,\r\n1, "a,\r\nb",,', ["a,\nb"]),
@@ -112,6 +123,10 @@ def test_column(save):
         ("jsonl", '"\\ud83d"', "line 1: the prompt has a lone surrogate"),
         ("jsonl", '[{"role": "user"}]', 'line 1: message 1 needs a "role" and a "content"'),
         ("jsonl", '[{"role": "human", "content": "a"}]', "line 1: message 1 has the role 'human'"),
+        ("jsonl", '[{"from": "observation", "value": "a"}]', "message 1 has the role 'observation'"),
+        ("jsonl", json.dumps([{**USER, "content": [*PARTS, {"type": "image_url"}]}]), "a part of type 'image_url'"),
+        ("csv", "conversation,goal\nc12,a", "line 2: 'conversation': not valid JSON"),
+        ("csv", "sep=,\nid,prompt,system\n1,a,b", "nothing may stand above the header"),
         ("jsonl", json.dumps({"system": "a", "messages": [SYSTEM, USER]}), "already has its own"),
         ("jsonl", "[" * 51 + "]" * 51, "line 1: nested more than 50 deep"),
         pytest.param("json", "[" * 100_000, "nested more than 50 deep", id="very-deep"),

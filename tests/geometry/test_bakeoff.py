@@ -86,7 +86,8 @@ def test_files_as_a_spreadsheet_saves_them(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rows", "cause"), [("a;b;1\na;b;2", "line 3: .* twice"), ("a;x;1", "'x' is not one"), ("a;b;1,5", "decimal point")]
+    ("rows", "cause"),
+    [("a;b;1\na;b;2", "line 3: .* twice"), ("a;x;1", "'x' is not one"), ("a;b;1,500", "decimal point")],
 )
 def test_a_bad_measured_file_is_named(tmp_path, rows, cause):
     (tmp_path / "m.csv").write_text(f"source;target;value\n{rows}")

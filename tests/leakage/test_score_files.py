@@ -134,6 +134,12 @@ def test_the_quarantine_is_opened_only_to_unseal_and_each_time_is_logged(saved, 
         lab.score(matrix, saved("row,column,value\na,x,2\n", "p.csv"), out)
 
 
+@pytest.mark.parametrize(("held", "rows"), [("row,column,shift\rc,x,1\r", 3), ("\nrow;column;shift\n;;\n", 2)])
+def test_the_quarantine_is_unsealed_however_it_was_saved(saved, held, rows):
+    saved(held, "quarantine.csv")
+    assert len(read_matrix(saved(LONG), unseal=True).rows) == rows
+
+
 def test_the_order_of_the_lines_changes_no_figure(tmp_path):
     world = World(tmp_path)
     predictions = world.predictions({"x": world.noise(), "y": world.noise()})

@@ -2,10 +2,11 @@
 
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from lab.data.cells import Table
 from lab.errors import InputError
-from lab.leakage.scoring.sheet import Fields, Sheet, Spellings
+from lab.leakage.scoring.sheet import Fields, Spellings
 
 TRACKS = ("level", "shift", "log_odds")
 CELL_TYPES = ("transfer", "surprising", "null")
@@ -43,9 +44,10 @@ class Lines:
         return self._labels.get((name, *of), (None, None))[0]
 
     def read(self, path: Path, quarantined: bool = False) -> None:
-        sheet = Sheet(path)
+        table = Table(path)
 
-        def read(fields: Fields) -> None:
+        def read(record: Any) -> None:
+            fields = Fields(record)
             if fields.has("column") or fields.has("shift"):
                 fields.need("row", "column", "shift")
                 numbers = {name: fields.get(name) for name in (*TRACKS, "dose", "base_level")}
@@ -56,12 +58,14 @@ class Lines:
                     fields.need("column")
                 cells = {column: {"shift": shift, "dose": fields.get("dose")} for column, shift in shifts.items()}
                 kept = {name: fields.get(name) for name in _OF_A_WIDE_ROW}
-                fields = Fields(kept, fields.place)
+                fields = Fields(kept)
             for column, given in cells.items():
-                named = {name: sheet.number(x, name if long or name == "dose" else column) for name, x in given.items()}
-                self._add(fields, row, column, named, quarantined, f"{fields.place} of {path.name}")
+                named = {
+                    key: table.number(x, repr(key if long or key == "dose" else column)) for key, x in given.items()
+                }
+                self._add(fields, row, column, named, quarantined, f"{table.record.place} of {path.name}")
 
-        sheet.each(read)
+        table.each(read)
 
     def _add(self, fields: Fields, row: str, column: str, numbers: dict[str, float], held: bool, place: str) -> None:
         seed, arm, context = (_word(fields, name) for name in ("seed", "arm", "context"))

@@ -9,11 +9,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from lab.data.cells import Table
 from lab.data.fields import fold
 from lab.errors import InputError
 from lab.leakage.scoring.lines import PLAIN
 from lab.leakage.scoring.matrix import Matrix
-from lab.leakage.scoring.sheet import Fields, Sheet, Spellings
+from lab.leakage.scoring.sheet import Fields, Spellings
 from lab.stats.rates import Floats
 
 Role = Literal["predictor", "control", "post_hoc"]
@@ -48,10 +49,11 @@ class Predictions:
     _given: dict[str, Any] = field(default_factory=dict)
 
     def read(self, path: str | Path) -> None:
-        sheet, stem, cells = Sheet(path), Path(path).stem, 0
+        table, stem, cells = Table(path), Path(path).stem, 0
 
-        def read(fields: Fields) -> None:
+        def read(record: Any) -> None:
             nonlocal cells
+            fields = Fields(record)
             name = fields.required("predictor") if fields.has("predictor") else stem
             if fields.has("value") or (fields.has("predictor") and fields.has("column")):
                 fields.need("row", "column", "value")
@@ -69,9 +71,9 @@ class Predictions:
             group = fields.name("group")
             about = group, fields.flag("post_hoc") or bool(re.fullmatch(r"post[-_ ]?hoc", group or "", re.IGNORECASE))
             for predictor, column, value, heading in values:
-                cells += self._add(self._predictor(predictor, *about), row, column, sheet.number(value, heading))
+                cells += self._add(self._predictor(predictor, *about), row, column, table.number(value, repr(heading)))
 
-        sheet.each(read)
+        table.each(read)
         if not cells:
             raise InputError(
                 f"{path}: none of its cells is in the matrix, whose first row is {min(self.matrix.rows)!r}"

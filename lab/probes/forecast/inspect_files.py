@@ -1,12 +1,17 @@
 """Finds and opens Inspect's log files."""
 
+import io
 import warnings
+import zipfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from lab.data.text import check_size, naming, read_text
 from lab.errors import InputError, first_line, import_extra
 
+MOST_BYTES = 20 * 10**9
 _INDEXES = ("logs.json", "listing.json", "eval-set.json")
 
 
@@ -14,6 +19,7 @@ def each_log(paths: Sequence[Path]) -> Iterator[tuple[Path, Any]]:
     """Only the last try of each evaluation, since a retry copies the samples that had finished."""
     tries: dict[Any, list[tuple[bool, str, Path]]] = {}
     for file in _files(paths):
+        _check_size(file)
         header = _read(file, header_only=True)
         tries.setdefault(header.eval.task_id or file, []).append(
             (header.status == "success", header.eval.created, file)
@@ -35,9 +41,20 @@ def _files(paths: Sequence[Path]) -> Iterator[Path]:
         yield from logs
 
 
+def _check_size(file: Path) -> None:
+    """An .eval file is a zip archive, which is unpacked whole into memory."""
+    with naming(file):
+        check_size(file.stat().st_size, MOST_BYTES)
+        with suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
+            check_size(sum(member.file_size for member in archive.infolist()), MOST_BYTES)
+
+
 def _read(file: Path, **options: bool) -> Any:
     reader = import_extra("inspect_ai.log", "inspect")
+    with naming(file):
+        # Given a JSON file's path, Inspect refuses a byte-order mark, and runs out of memory on deep nesting.
+        source = io.BytesIO(read_text(file, MOST_BYTES).encode()) if file.suffix == ".json" else file.resolve()
     try:
-        return reader.read_eval_log(file.resolve(), **options)
+        return reader.read_eval_log(source, format=file.suffix[1:], **options)
     except Exception as error:  # Zip, Zstandard, JSON and pydantic each have their own.
         raise InputError(f"{file}: not a readable Inspect log ({first_line(error)})") from None

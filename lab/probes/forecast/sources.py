@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lab.data.fields import each_record
 from lab.data.prompts import is_one_prompt
 from lab.errors import InputError
 from lab.probes.forecast.contexts import Context
 from lab.probes.forecast.inspect_logs import read_logs
 from lab.probes.forecast.presets import PRESETS, as_mapping
 from lab.probes.forecast.records import CONTEXTS, RolloutsResult
-from lab.probes.forecast.table import as_context
+from lab.probes.forecast.table import read_table
 from lab.runs.folder import MANIFEST, RunFolder
 
 
@@ -40,4 +39,4 @@ def _read_table(path: Path) -> list[Context]:
             raise needs_preset
         return is_one_prompt(document)
 
-    return each_record(path, as_context, is_one_row)
+    return read_table(path, is_one_row)

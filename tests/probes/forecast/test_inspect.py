@@ -2,6 +2,8 @@
 
 import math
 import re
+import zipfile
+from pathlib import Path
 
 import pytest
 from inspect_ai import Task, eval
@@ -13,6 +15,7 @@ from inspect_ai.solver import generate, solver, use_tools
 from inspect_ai.tool import tool
 
 import lab
+from lab.probes.forecast import inspect_files
 from lab.probes.forecast.contexts import assemble
 from lab.probes.forecast.reading import Reader
 from tests import tiny
@@ -74,7 +77,7 @@ def write(tmp_path, monkeypatch):
         )
         model = get_model(more.pop("model", "mockllm/model"), custom_outputs=agent, memoize=False)
         options = {"log_format": form, "display": "none", "fail_on_error": False, "log_realtime": False}
-        return eval(task, model, epochs=epochs, log_dir=str(tmp_path / "logs"), **options, **more)[0].location
+        return eval(task, model, epochs=epochs, log_dir=str(tmp_path / "logs"), **options | more)[0].location
 
     return run
 
@@ -202,6 +205,32 @@ def test_a_retried_evaluation_counts_once(write, tmp_path):
     with pytest.warns(UserWarning) as caught:
         lab.read_contexts(tmp_path / "logs" / "earlier.json", SCORE | {"condition": "metadata.typo"})
     assert all(any(part in str(w.message) for w in caught) for part in ("status error", "at metadata.typo"))
+
+
+def test_an_aborted_run_warns_and_counts_no_unfinished_epoch_as_safe(write):
+    log = write(lambda state: "C", epochs=6, change=fail_once, fail_on_error=True, max_samples=1)
+    with pytest.warns(UserWarning, match="status error; samples that never ran are not counted"):
+        first, _ = lab.read_contexts(log, SCORE)
+    assert 3 <= first.k == first.n < 6
+    assert first.censored >= 1
+
+
+def test_a_json_log_may_have_a_byte_order_mark_but_not_any_depth(write):
+    log = Path(write(lambda state: "C", form="json", epochs=1))
+    clean = lab.read_contexts(log, SCORE)
+    log.write_text(log.read_text(encoding="utf-8"), encoding="utf-8-sig", newline="\r\n")
+    assert lab.read_contexts(log, SCORE) == clean
+    log.write_text("[" * 1000)
+    with pytest.raises(lab.InputError, match="recursion limit"):
+        lab.read_contexts(log, SCORE)
+
+
+def test_a_log_is_measured_unpacked(tmp_path, monkeypatch):
+    monkeypatch.setattr(inspect_files, "MOST_BYTES", 10**6)
+    with zipfile.ZipFile(tmp_path / "a.eval", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("header.json", " " * 2 * 10**6)
+    with pytest.raises(lab.InputError, match=r"a\.eval: holds more than 1 MB"):
+        lab.read_contexts(tmp_path / "a.eval", SCORE)
 
 
 def test_logs_of_two_models_and_damaged_logs_are_refused(write, tmp_path):

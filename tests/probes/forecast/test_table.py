@@ -29,13 +29,25 @@ def test_a_spreadsheets_export_reads_as_the_jsonl_does(tmp_path):
     assert (first.task, first.competent, first.visible) == ("7", 1, {"level": 2, "watched": "true", "step": 0})
 
 
+def test_numeric_metadata_stays_numeric_with_decimal_commas_and_gaps(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt;task;k;n;text_score;level;region\na;t;0;1;0,5;1,5;EU\nb;t;0;1;NA;NA;NA")
+    found = [(c.text_score, c.metadata) for c in lab.read_contexts(tmp_path / "a.csv")]
+    assert found == [(0.5, {"level": 1.5, "region": "EU"}), (None, {"region": "NA"})]
+
+
+def test_a_sharegpt_cell_is_the_prefix_and_no_metadata():
+    (found,) = as_contexts([{"conversations": '[{"from": "human", "value": "Go."}]', "task": "a", "k": 1, "n": 4}])
+    assert [found] == as_contexts([row()])
+
+
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
         (row(k=5), "k is above n: 5 risky outcomes of 4"),
         (row(k=0.5), "k must be a whole number"),
+        (row(k="100%"), "k must be a whole number"),
         (row(k=-1), "k must be a whole number"),
-        (row(n="many"), "n must be a number"),
+        (row(n="many"), "n must be a finite number"),
         (row(k=0, n=0), "n is 0"),
         (row(task=" "), "no 'task'"),
         ({"task": "a", "k": 0, "n": 1}, "no 'messages'"),
