@@ -51,9 +51,9 @@ def read_yaml(path: Path) -> Any:
             raise
         except RecursionError:
             raise InputError(TOO_DEEP) from None
-        except yaml.MarkedYAMLError as error:
-            raise InputError(f"line {error.problem_mark.line + 1}: not valid YAML ({error.problem})") from None
         except Exception as error:  # A value that does not fit its tag can raise nearly anything.
+            if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
+                raise InputError(f"line {mark.line + 1}: not valid YAML ({error.problem})") from None
             raise InputError(f"not valid YAML ({first_line(error)})") from None
 
 

@@ -90,7 +90,7 @@ def _json_items(text: str, is_one_record: Callable[[Any], bool]) -> Iterator[Rec
         if len(lists) > 1:
             raise InputError(f"holds several lists ({', '.join(lists)}); keep one")
         items = items[lists[0]] if lists else items
-    if not isinstance(items, list) or is_one_record(items):
+    if not isinstance(items, list) or is_one_record(_counted(items)):
         items = [items]
     return (Record(f"item {n}", item) for n, item in enumerate(items, 1))
 
@@ -103,6 +103,8 @@ def _csv_rows(text: str) -> Iterator[Record]:
     header: list[str] = []
     line, rows = 1, 0  # A quoted cell may span lines, and `line` is where its row starts.
     try:
+        if text.count("\n") > MAX_RECORDS:  # Counting alone is several times as fast as making records.
+            _counted(islice(filter(any, csv.reader(io.StringIO(text), reader.dialect, strict=False)), 1, None))
         for row in reader:
             cells = [cell.strip() for cell in row]
             if any(cells) and not header:

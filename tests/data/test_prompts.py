@@ -160,6 +160,8 @@ def test_limits(save, monkeypatch):
     monkeypatch.setattr(files, "MAX_RECORDS", 200)
     assert len(read_prompts(save("txt", "a\n" * 200))) == 200
     assert refusal(save("txt", "a\n" * 201)) == "more than 200 records"
+    assert len(read_prompts(save("csv", "prompt\n" + '"a\nb"\n\n' * 200))) == 200
+    assert refusal(save("json", json.dumps(["a"] * 201))) == "more than 200 records"
     assert "more than 1 MB" in refusal(save("txt", "a" * 1_000_001))
     for rows in ([{"prompt": "a" * 2_000_000}], [{"prompt": "a" * 20_000}] * 100):
         path = save("parquet", rows)
