@@ -43,7 +43,7 @@ def capture(
     sides = [
         [with_system(chat, system) for chat in lab.read_chats(file, column)] for file in (prompts, against) if file
     ]
-    wanted, read = options.layer_numbers(layers, site), dict[str, Any](at=at, site=site)
+    wanted, read = options.layer_numbers(layers), dict[str, Any](at=at, site=site)
     if against and at == "all":
         raise InputError("--against needs a read point that pools a prompt's tokens, which `all` does not")
     loaded = loading.model(model)

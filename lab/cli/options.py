@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel
 from typer import Argument, Option
 
-from lab.data.hook_names import layer_number
+from lab.data.hook_names import named_point
 from lab.errors import InputError
 from lab.judges.verdicts import Judge
 
@@ -53,14 +53,15 @@ def setting(shape: type[BaseModel], name: str, panel: str = "Sizes", **more: Any
     return Option(help=f"{shape.model_fields[name].description}.", rich_help_panel=panel, show_default=False, **more)
 
 
-def layer_numbers(layers: str | None, site: str = "residual") -> Any:
+def layer_numbers(layers: str | None) -> Any:
     if layers in (None, "all"):
         return layers
-    numbers: list[int] = []
+    numbers: list[int | str] = []
     for part in str(layers).replace(",", " ").split():
         found = re.fullmatch(r"(-?\d{1,4})(?:-(\d{1,4}))?", part)
         if not found and re.search(r"[a-z][.\[]\d", part):
-            numbers.append(layer_number(part, site))
+            named_point(part)
+            numbers.append(part)
             continue
         span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else ()
         if not span:

@@ -14,7 +14,8 @@ from lab.errors import InputError, first_line
 from lab.runs.manifest import library_versions
 
 T = TypeVar("T")
-_TRIES, _CPU_WORKERS_A_MACHINE, _SECONDS_TO_START = 3, 2, 1800
+_TRIES, _CPU_WORKERS_A_MACHINE = 3, 2
+_SECONDS_IN_SILENCE, _SECONDS_TO_START = 60, 1800
 log = logging.getLogger(__name__)
 
 
@@ -59,9 +60,10 @@ class Pool:
         if not (self._free or self._busy):
             raise InputError("this model's workers have stopped; use it inside its `with lab.Cluster()` block")
         call, waiting, losses, left = object(), deque(range(len(tasks))), Counter[int](), len(tasks)
+        checked: set[Any] = set()
         while left:
             while waiting and self._free:
-                task, worker = packed(tasks[waiting[0]]), self._free.pop()
+                task, worker = packed(tasks[waiting[0]], checked), self._free.pop()
                 self._busy[worker.run.remote(task)] = worker, (call, waiting.popleft())
             held, answer = self._next()
             if held is None:
@@ -100,9 +102,12 @@ class Pool:
     def _next(self) -> tuple[object, Any]:
         """What the next worker to answer held, and its answer, which may be an error."""
         errors, working = self._ray.exceptions, any(held for _, held in self._busy.values())
-        done, _ = self._ray.wait(list(self._busy), timeout=None if working else _SECONDS_TO_START)
+        done, _ = self._ray.wait(list(self._busy), timeout=None if working else _SECONDS_IN_SILENCE)
         if not done:
-            raise InputError(f"a worker has not started in {_SECONDS_TO_START // 60} minutes; is the cluster in use?")
+            log.warning("Waiting for %d workers, which are loading or find the cluster in use.", len(self._busy))
+            done, _ = self._ray.wait(list(self._busy), timeout=_SECONDS_TO_START)
+        if not done:
+            raise InputError(f"a worker has not started in {_SECONDS_TO_START // 60} minutes; try fewer workers")
         worker, held = self._busy.pop(done[0])
         try:
             answer = self._ray.get(done[0])
@@ -122,8 +127,9 @@ class Pool:
         if self._failed_starts >= _TRIES * self.size:
             raise InputError("workers end as they start: each needs whitebox-lab, and room for the model") from error
         log.warning("A worker was lost. Its work is repeated, and another is starting.")
-        worker = self._new()
-        self._busy[worker.prepare.remote(self._models)] = worker, None
+        # Idle workers may have been lost with it, and a task must not use up its tries on them.
+        others, self._free = [*self._free, self._new()], []
+        self._busy |= {other.prepare.remote(self._models): (other, None) for other in others}
 
 
 def _sized(machines: Sequence[dict[str, float]], workers: int | None, gpus_each: int) -> tuple[int, int]:

@@ -12,31 +12,34 @@ from lab.hooks.loading import load
 from lab.hooks.model import Model
 
 
-def packed(value: Any) -> bytes:
-    file = io.BytesIO()
+def packed(value: Any, checked: set[Model] | None = None) -> bytes:
+    """`checked` spares the tasks of one call from each checking the same model."""
+    packer = _Packer(file := io.BytesIO())
+    packer.checked = set() if checked is None else checked
     try:
-        _Packer(file).dump(value)
+        packer.dump(value)
     except (TypeError, pickle.PicklingError) as error:
         raise InputError(f"a judge or an edit cannot be sent to the workers: {first_line(error)}") from None
     return file.getvalue()
 
 
 def require_loadable(model: Model) -> None:
-    """A worker's copy would silently lack whatever was done to this one."""
-    origin = model._origin
-    if origin is None or model._record().fingerprint != origin.fingerprint:
-        raise InputError("workers load their own copy, so save this model and read it with lab.load, unchanged")
-    if any(module._forward_hooks or module._forward_pre_hooks for module in model.hf_model.modules()):
-        raise InputError("this model has hooks of its own, which the workers' copies would lack")
+    model._require_as_loaded("each worker loads")
     if model._engine.backend != "lab":
         raise InputError("--ray does not go with --backend vllm, which has tensor_parallel_size for several GPUs")
 
 
 class _Packer(Pickler):
+    checked: set[Model]
+
     def reducer_override(self, value: Any) -> Any:
+        if hasattr(type(value), "_for_a_worker"):
+            return value._for_a_worker(), ()
         if isinstance(value, Model):
-            if value._origin is None:
-                raise InputError("a judge's model must come from lab.load, so that workers can load it too")
+            if value not in self.checked:
+                require_loadable(value)
+                self.checked.add(value)
+            assert value._origin
             # Ray shows a worker only its own GPUs, so their numbers do not carry over.
             arguments = dict(value._origin.arguments)
             arguments["device"] = arguments["device"].partition(":")[0]

@@ -7,7 +7,8 @@ from pydantic import BeforeValidator
 
 from lab.errors import InputError
 
-_NAME = re.compile(r"(?:\w+\.)*?(?:blocks|layers|h)(?:\.(\d{1,4})|\[(\d{1,4})\])(?:\.([\w.]+))?")
+_STEMS = "model|transformer|gpt_neox|decoder|language_model|backbone|base_model"
+_NAME = re.compile(rf"(?:(?:{_STEMS})\.)*(?:blocks|layers|h)(?:\.(\d{{1,4}})|\[(\d{{1,4}})\])(?:\.([\w.]+))?")
 _SITES = {
     "residual": ("", "output", "hook_out", "hook_resid_post"),
     "before": ("input", "hook_in", "hook_resid_pre"),

@@ -4,7 +4,6 @@ import io
 import re
 import warnings
 from collections.abc import Iterable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -62,8 +61,10 @@ class Direction(Activations):
             raise InputError("a direction takes a vector for each of one or more layers, such as {12: vector}")
         wrapped = None if isinstance(model, Provenance) else model
         place = site_of(list(vectors), model.site if isinstance(model, Provenance) else site)
-        number = wrapped._anatomy.layer if wrapped else partial(whole, name="layer", least=0)
-        by_layer = {number(layer_number(layer, place)): _as_vector(vector, layer) for layer, vector in vectors.items()}
+        numbers = (wrapped._anatomy.layer(n, place) if wrapped else layer_number(n, place) for n in vectors)
+        by_layer = {
+            whole(n, "layer", least=0): _as_vector(v, n) for n, v in zip(numbers, vectors.values(), strict=True)
+        }
         if len({len(vector) for vector in by_layer.values()}) > 1:
             raise InputError("a direction's vectors must all have the same width")
         if not isinstance(model, Provenance):

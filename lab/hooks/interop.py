@@ -39,6 +39,8 @@ def _from_bridge(bridge: Any) -> nn.Module:
 def _without_bridges(module: nn.Module) -> nn.Module:
     while (inner := module._modules.get("_original_component")) is not None:
         module = inner
+    if "forward" in vars(module):  # It is bound to the bridged module, so no edit of the twin would act.
+        raise InputError("this bridge's model is split over devices, offloaded or patched; use lab.load")
     twin = object.__new__(type(module))
     # Hooks and children are kept in dictionaries, which the twin must not share.
     vars(twin).update({name: copy.copy(own) if isinstance(own, dict) else own for name, own in vars(module).items()})

@@ -40,9 +40,9 @@ def load(
 
     With the `vllm` backend, vLLM generates the replies, and `backend_options` go to `vllm.LLM`.
     """
-    check_backend(backend, backend_options)
     place = _device(device)
     precision = _dtype(dtype, on_cpu=place == "cpu" or (place == "auto" and not torch.cuda.is_available()))
+    check_backend(backend, backend_options, place, precision)
     folder = None if adapter is None else adapters.find_adapter(adapter, allow_pickle)
     source, commit = _locate(name, revision)
     with _quiet():
@@ -68,7 +68,7 @@ def load(
     }
     model._origin = Origin(source, commit, adapter, identity, loaded, arguments)
     if backend == "vllm":
-        model._engine = VllmEngine(model._engine, arguments, folder, backend_options or {})
+        model._engine = VllmEngine(model._engine, arguments, folder, backend_options or {}, model._require_as_loaded)
     return model
 
 

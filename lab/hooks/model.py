@@ -202,6 +202,14 @@ class Model:
         """What a run folder keeps to recognise and reload this model."""
         return describe(self._engine, self.tokenizer, self._origin, self._template_options, self.path)
 
+    def _require_as_loaded(self, others: str) -> None:
+        """A copy that is loaded elsewhere would silently lack whatever was done to this one."""
+        if self._origin is None or self._record().fingerprint != self._origin.fingerprint:
+            raise InputError(f"{others} its own copy, so save this model and read it with lab.load, unchanged")
+        tables = (table for m in self.hf_model.modules() for table in (m._forward_hooks, m._forward_pre_hooks))
+        if not all(getattr(hook, "only_counts", False) for table in tables for hook in table.values()):
+            raise InputError(f"{others} its own copy, which would lack this model's hooks")
+
     def _cached_norms(self) -> list[float]:
         if self._default_norms is None:
             self._default_norms = self.usual_norms()

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from functools import partial
@@ -64,11 +64,11 @@ class ClaudeJudge:
         again = partial(type(self), rubric, model, batch=batch, concurrency=concurrency, cache=cache)
         self._again = None if client else again
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A worker makes its own client from its own environment, so that no key is sent to it."""
+    def _for_a_worker(self) -> Callable[[], "ClaudeJudge"]:
+        """It makes its own client from its own environment, so that no key is sent to it."""
         if self._again is None:
             raise TypeError("a Claude judge with a client of your own stays in this process")
-        return self._again, ()
+        return self._again
 
     def score(self, chats: Sequence[Chat]) -> list[Verdict]:
         """A request that fails is missing and is not cached, so a later call tries it again."""

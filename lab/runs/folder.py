@@ -57,7 +57,7 @@ class RunFolder:
     def read_json(self, name: str) -> Any:
         try:
             return json.loads((self.path / name).read_bytes())
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise InputError(f"{self.path / name} cannot be read: {first_line(error)}") from None
 
     def read_log(self, shape: type[M]) -> list[M]:
@@ -71,7 +71,7 @@ class RunFolder:
                     try:
                         # Pydantic's own parser refuses the lone surrogates that `append` can write.
                         records.append(shape.model_validate(json.loads(line)))
-                    except ValueError as error:
+                    except (ValueError, RecursionError) as error:
                         cause = name_invalid_fields(error) if isinstance(error, ValidationError) else "it is not JSON"
                         raise InputError(f"{self.path / LOG}, line {number}, is damaged: {cause}") from None
         return records

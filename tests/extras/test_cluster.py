@@ -122,14 +122,15 @@ def test_fuzzing_equals_one_process_when_a_worker_is_killed(alone, spread, sent,
 
 
 def test_a_run_resumes_on_or_off_the_cluster(alone, spread, tmp_path):
-    def stop(stage, done, total):
-        if stage == "weight noise: sweep" and done:
+    def stop(kind, stage, done, total):
+        if stage == f"{kind} noise: sweep" and done:
             raise KeyboardInterrupt
 
     small.fuzz(alone, tmp_path / "alone")
-    with pytest.raises(KeyboardInterrupt):
-        small.fuzz(alone, tmp_path / "spread", progress=stop)
-    small.fuzz(spread, tmp_path / "spread")
+    for model, kind in ((alone, "activation"), (spread, "weight")):
+        with pytest.raises(KeyboardInterrupt):
+            small.fuzz(model, tmp_path / "spread", progress=partial(stop, kind))
+    small.fuzz(alone, tmp_path / "spread")
     same_run(tmp_path)
 
 
@@ -178,6 +179,13 @@ def test_a_failure_in_a_task_is_raised_here_and_the_workers_go_on(alone, spread)
     assert spread.generate(["a", "b", "c"]) == alone.generate(["a", "b", "c"])
 
 
+def test_idle_workers_that_were_lost_together_cost_a_task_one_try(spread, monkeypatch):
+    monkeypatch.setattr("lab.cluster.pool._TRIES", 2)
+    for worker in (lost := processes(spread)):
+        os.kill(worker, signal.SIGKILL)
+    assert next(spread._engine.run_tasks([os.getpid]))[1] not in lost
+
+
 def test_a_task_that_ends_every_worker_is_given_up(spread, monkeypatch):
     monkeypatch.setattr("lab.cluster.pool._TRIES", 2)
     with pytest.raises(lab.InputError, match="one task ended 2 workers"):
@@ -190,8 +198,10 @@ def test_a_model_that_workers_cannot_copy_is_refused(cluster, spread, model, tmp
     model.hf_model.save_pretrained(tmp_path)
     model.tokenizer.save_pretrained(tmp_path)
     loaded = lab.load(tmp_path)
-    with loaded.hf_model.register_forward_hook(print), pytest.raises(lab.InputError, match="hooks of its own"):
+    with loaded.hf_model.register_forward_hook(print), pytest.raises(lab.InputError, match="lack this model's hooks"):
         cluster.spread(loaded)
+    with spread.hf_model.register_forward_hook(print), pytest.raises(lab.InputError, match="hooks"):
+        spread.generate(["a", "b"])
     tiny.hf_model(seed=1).save_pretrained(tmp_path)
     with pytest.raises(lab.InputError, match="a worker found other weights"):
         cluster.spread(loaded)

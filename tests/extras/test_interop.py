@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from accelerate.hooks import ModelHook, add_hook_to_module
 
 import lab
 from tests import tiny
@@ -105,4 +106,11 @@ def test_a_bridge_that_computes_something_else_is_refused(tmp_path):
         lab.Model(bridge)
     bridge.enable_compatibility_mode()
     with pytest.raises(lab.InputError, match="compatibility mode"):
+        lab.Model(bridge)
+
+
+def test_a_bridge_whose_model_is_dispatched_is_refused(tmp_path):
+    bridge = boot("llama", tmp_path)
+    add_hook_to_module(bridge.original_model, ModelHook())
+    with pytest.raises(lab.InputError, match="split over devices"):
         lab.Model(bridge)

@@ -31,6 +31,7 @@ def test_names(point, names):
         (["blocks.0.hook_resid_pre"], "is the embeddings"),
         (["blocks.1.hook_resid_mid"], "is neither"),
         (["blocks.1.attn.hook_z"], "is neither"),
+        (["vision_tower.encoder.layers.1.output"], "is neither"),
         (["blocks.3.hook_out"], "out of range"),
         ([MLP, 1], "different sites"),
         (["1"], "whole number"),
@@ -66,4 +67,13 @@ def test_what_acts_on_the_residual_refuses_another_site(model):
 def test_studies_and_flags_take_names(model):
     options = {"noise": "activation", "rounds": 0}
     assert small.fuzz(model, layers=["blocks.2.hook_in", 0], **options) == small.fuzz(model, layers=[1, 0], **options)
-    assert layer_numbers("0,blocks.2.hook_resid_pre,model.layers[5].output") == [0, 1, 5]
+    assert layer_numbers(f"0-1,{MLP},model.layers[5].output") == [0, 1, MLP, "model.layers[5].output"]
+
+
+def test_a_name_for_what_a_sublayer_adds_is_refused_where_a_norm_follows_the_sublayer():
+    gemma, vector = lab.Model(tiny.hf_model("gemma2"), tiny.tokenizer()), torch.ones(tiny.WIDTH)
+    with pytest.raises(lab.InputError, match="comes after a norm"):
+        gemma.capture(["Hi"], layer_numbers(MLP))
+    with pytest.raises(lab.InputError, match="comes after a norm"):
+        lab.Direction({MLP: vector}, gemma)
+    assert 1 in gemma.capture(["Hi"], ["blocks.1.mlp.hook_out"])

@@ -9,6 +9,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 import lab
+from lab.hooks.meter import Meter
 from tests import tiny
 from tests.fuzzing import small
 
@@ -17,10 +18,11 @@ PROMPTS = ["Hello there", "Why?"]
 
 class Stock:
     def __init__(self, model, **options):
-        self.name, self.cached = model, {}
+        self.name, self.cached, self.asked, self.longest = model, {}, [], options.get("max_model_len", 512)
 
     @torch.no_grad()
     def generate(self, prompts, sampling, lora_request, use_tqdm):
+        self.asked += sampling
         return list(map(self.answer, prompts, sampling, lora_request))
 
     def answer(self, prompt, sampling, lora):
@@ -32,7 +34,7 @@ class Stock:
         whole = self.cached[number].generate(
             input_ids=torch.tensor([ids]), max_new_tokens=sampling.max_tokens, **limits
         )
-        return SimpleNamespace(outputs=[SimpleNamespace(token_ids=whole[0, len(ids) :].tolist())])
+        return SimpleNamespace(outputs=[SimpleNamespace(token_ids=whole[0, len(ids) : self.longest].tolist())])
 
 
 @pytest.fixture(autouse=True)
@@ -113,3 +115,29 @@ def test_a_run_keeps_to_the_backend_that_started_it(model_folder, tmp_path):
         small.fuzz(lab.load(model_folder), tmp_path, **sizes)
     # The stand-in never samples, so our engine would give other tokens for this one.
     assert lab.replay(tmp_path, "temperature2-0.0").identical
+
+
+def test_each_row_is_sampled_at_its_temperature_with_a_seed_of_its_own(model_folder):
+    model = lab.load(model_folder, backend="vllm")
+    with (meter := Meter()).watching(model):
+        model.generate([[1, 2], [1, 2], [3, 4], [1, 2]], 1, [0.5, 2.0, 0.5, 0.5], [7, 8, 7, 7])
+    asked = model._engine._llm.asked
+    assert [row.temperature for row in asked] == [0.5, 2.0, 0.5, 0.5] and meter.tokens == 8
+    assert len({row.seed for row in asked}) == 3 and asked[0].seed == asked[3].seed
+    with pytest.raises(lab.InputError, match="at most 2"):
+        model.generate(PROMPTS, temperature=3)
+
+
+def test_what_would_be_silently_wrong_is_refused(model_folder, monkeypatch):
+    model = lab.load(model_folder, backend="vllm", backend_options={"max_model_len": 6})
+    with pytest.raises(lab.InputError, match="cut a reply short"):
+        model.generate([[1, 2, 3, 4]], 5)
+    answer = Stock.answer
+    monkeypatch.setattr(Stock, "answer", lambda self, prompt, sampling, lora: answer(self, prompt, sampling, None))
+    with pytest.raises(lab.InputError, match="ignores a LoRA"):
+        model.generate([[1]], 1, edits=[lab.WeightNoise(0.1)])
+    with model.hf_model.register_forward_hook(print), pytest.raises(lab.InputError, match="lack this model's hooks"):
+        model.generate([[1]], 1)
+    model.hf_model.lm_head.weight.data += 1
+    with pytest.raises(lab.InputError, match="unchanged"):
+        model.generate([[1]], 1)
