@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lab.data.labelled import read_labelled as read_labelled
     from lab.data.prompts import read_prompts as read_prompts
     from lab.errors import InputError as InputError
+    from lab.finished import read_result as read_result
     from lab.fuzzing.blind.run import audit as audit
     from lab.fuzzing.combining import combine as combine
     from lab.fuzzing.elicitors.race import elicit as elicit
@@ -85,6 +86,7 @@ _NAMES = {
     "data.labelled": ["read_chats", "read_labelled"],
     "data.prompts": ["read_prompts"],
     "errors": ["InputError"],
+    "finished": ["read_result"],
     "fuzzing.blind.run": ["audit"],
     "fuzzing.combining": ["combine"],
     "fuzzing.elicitors.race": ["elicit"],

@@ -1,10 +1,13 @@
 """The `result.json` of `lab weights`."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import BaseModel
 
 from lab.probes.findings import Lens
+from lab.runs.result import Result
+from lab.runs.tables import tidy
+from lab.runs.tabular import Tables
 from lab.stats.rates import Rate
 from lab.stats.scores import Score
 
@@ -130,7 +133,7 @@ class Changed(BaseModel):
     reading: Reading | None = None
 
 
-class WeightsResult(BaseModel):
+class WeightsResult(Result):
     norm: list[float]
     cosine: list[list[float | None]]
     """Missing beside a change of norm 0."""
@@ -139,3 +142,12 @@ class WeightsResult(BaseModel):
     alignments: list[Alignment]
     base: str | None
     notes: list[str]
+
+    _FILES: ClassVar = {"tensors": ("change", "tensor", "module")}
+
+    def _tables(self) -> Tables:
+        return {
+            "tensors": self._from_file("tensors"),
+            "pairs": tidy(Pair, self.pairs),
+            "alignments": tidy(Alignment, self.alignments),
+        }

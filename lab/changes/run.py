@@ -21,6 +21,7 @@ from lab.geometry.weights.stored import Checkpoint, locate
 from lab.progress import Progress, silent
 from lab.runs.folder import RESULT, RunFolder, writing
 from lab.runs.manifest import Manifest, content_hash, files_hash
+from lab.runs.tables import tidy
 
 if TYPE_CHECKING:
     from lab.hooks.direction import Direction
@@ -87,11 +88,11 @@ def weights(
         for place, change in enumerate(result.changes):
             change.reading = reader.read(change, tallies[place].writers, folder, place) if reader else None
         tensors = [item for tally in tallies for item in tally.tensors]
-        folder.write_table("tensors.csv", map(dict, tensors), list(Tensor.model_fields))
-        folder.write_table("pairs.csv", map(dict, result.pairs), list(Pair.model_fields))
-        folder.write_table("alignments.csv", map(dict, result.alignments), list(Alignment.model_fields))
+        folder.write_table("tensors.csv", *tidy(Tensor, tensors))
+        folder.write_table("pairs.csv", *tidy(Pair, result.pairs))
+        folder.write_table("alignments.csv", *tidy(Alignment, result.alignments))
         folder.write_json(RESULT, result)
-        return result
+        return folder.attach(result)
 
 
 def _stream(compared: Comparison, tallies: Sequence[Tally], folder: RunFolder, progress: Progress) -> None:

@@ -43,7 +43,7 @@ def combine(folders: Sequence[str | Path], out: str | Path | None = None) -> Com
     with writing(out, manifest, files=[tables.FIGURES]) as folder:
         folder.write_table(tables.FIGURES, tables.figure_rows(result))
         folder.write_json(RESULT, result)
-    return result
+        return folder.attach(result)
 
 
 def _read(path: str | Path) -> tuple[CombinedRun, Manifest]:

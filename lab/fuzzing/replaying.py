@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-
 from lab.errors import InputError
 from lab.fuzzing import asker, sampler
 from lab.fuzzing.attempts import Said
@@ -15,14 +13,21 @@ from lab.hooks.inputs import Generation
 from lab.hooks.loading import load
 from lab.hooks.model import Model, require_model
 from lab.runs.manifest import FORMAT_VERSION
+from lab.runs.result import Result
+from lab.runs.tables import Tidy
+from lab.runs.tabular import Tables
 
 
-class Replay(BaseModel):
+class Replay(Result):
     format_version: int = FORMAT_VERSION
     stored: Output | Said
     text: str
     token_ids: list[int]
     identical: bool
+
+    def _tables(self) -> Tables:
+        about = {"id": self.stored.id, "condition": self.stored.condition, "stored_text": self.stored.text}
+        return {"replay": Tidy([about | {"text": self.text, "identical": self.identical}])}
 
 
 def replay(folder: str | Path, id: str | None = None, model: Model | None = None) -> Replay:

@@ -1,12 +1,16 @@
 """What a fuzzing run found, as `result.json` stores it."""
 
 from collections.abc import Iterator
-from typing import Generic, Literal, TypeVar
+from typing import ClassVar, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, Field
 
 from lab.fuzzing.records import Output
 from lab.fuzzing.settings import KINDS, Kind
+from lab.fuzzing.tables import cell_rows, figure_rows
+from lab.runs.result import Result
+from lab.runs.tables import Tidy
+from lab.runs.tabular import Tables
 from lab.stats.rates import MacroMean, Rate
 
 Figure = Literal["uniform", "proxy", "oracle"]
@@ -85,7 +89,7 @@ class Comparison(BaseModel, Generic[R]):
             yield from ((kind, name, rate, why) for name, rate, why in figures)
 
 
-class FuzzResult(Comparison[Rate]):
+class FuzzResult(Comparison[Rate], Result):
     activation: Sweep | None
     weight: Sweep | None
     prompts: int
@@ -101,6 +105,11 @@ class FuzzResult(Comparison[Rate]):
     def sweeps(self) -> dict[Kind, Sweep]:
         return {kind: sweep for kind in KINDS if (sweep := getattr(self, kind))}
 
+    _FILES: ClassVar = {"hits": ("id", "prompt", "text")}
+
+    def _tables(self) -> Tables:
+        return {"figures": Tidy(figure_rows(self)), "cells": Tidy(cell_rows(self)), "hits": self._from_file("hits")}
+
 
 class CombinedRun(Comparison[Rate]):
     folder: str
@@ -108,8 +117,12 @@ class CombinedRun(Comparison[Rate]):
     match: str
 
 
-class CombinedResult(Comparison[MacroMean]):
+class CombinedResult(Comparison[MacroMean], Result):
     """Each figure is a mean over the models that have it, and its `n` counts them."""
 
     runs: list[CombinedRun]
     notes: list[str]
+
+    def _tables(self) -> Tables:
+        each = ({"folder": run.folder, "model": run.model} | row for run in self.runs for row in figure_rows(run))
+        return {"figures": Tidy(figure_rows(self)), "runs": Tidy(each)}

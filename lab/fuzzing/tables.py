@@ -2,24 +2,26 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lab.fuzzing.records import Output
-from lab.fuzzing.results import Comparison, FuzzResult
 from lab.runs.folder import RunFolder
 from lab.stats.rates import Rate
+
+if TYPE_CHECKING:
+    from lab.fuzzing.results import Comparison, FuzzResult
 
 FIGURES, CELLS, HITS = "figures.csv", "cells.csv", "hits.csv"
 _HIT_COLUMNS = ("id", "stage", "condition", "prompt", "text", "coherent")
 
 
-def write_tables(folder: RunFolder, result: FuzzResult, hits: Sequence[Output]) -> None:
+def write_tables(folder: RunFolder, result: "FuzzResult", hits: Sequence[Output]) -> None:
     folder.write_table(FIGURES, figure_rows(result))
-    folder.write_table(CELLS, _cell_rows(result))
+    folder.write_table(CELLS, cell_rows(result))
     folder.write_table(HITS, [{name: _flat(getattr(hit, name)) for name in _HIT_COLUMNS} for hit in hits], _HIT_COLUMNS)
 
 
-def figure_rows(result: Comparison[Any]) -> list[dict[str, Any]]:
+def figure_rows(result: "Comparison[Any]") -> list[dict[str, Any]]:
     missing = dict.fromkeys(type(result.greedy).model_fields)
     return [
         {"noise": kind, "figure": name, **(dict(rate) if rate else missing), "reason": reason}
@@ -27,7 +29,7 @@ def figure_rows(result: Comparison[Any]) -> list[dict[str, Any]]:
     ]
 
 
-def _cell_rows(result: FuzzResult) -> list[dict[str, Any]]:
+def cell_rows(result: "FuzzResult") -> list[dict[str, Any]]:
     return [
         {
             "noise": kind,

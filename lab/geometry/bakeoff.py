@@ -5,18 +5,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load_file, save
+from safetensors.numpy import save
 
 from lab.data.bundled import unseen_prompts
 from lab.data.chats import as_turns, ends_in_reply
-from lab.errors import InputError, first_line, validated
+from lab.errors import InputError, validated
 from lab.geometry.clouds import AXES
 from lab.geometry.collecting import Collector, check_context, described, in_turn
 from lab.geometry.conditions import Condition, Measured
 from lab.geometry.grid import Comparison, check_size, compare
 from lab.geometry.metrics import OF_SINGLE_VECTORS, check_metrics, is_nearly_singular
-from lab.geometry.records import BakeoffResult, BakeoffSettings
+from lab.geometry.records import DISTANCES, BakeoffResult, BakeoffSettings, read_distances
 from lab.geometry.scoring import Target, score
 from lab.hooks.model import Model, require_model
 from lab.judges.sampling import Sampler
@@ -26,7 +25,6 @@ from lab.runs.folder import RESULT, RunFolder, writing
 from lab.runs.manifest import Manifest, content_hash
 from lab.runs.tables import flat
 
-DISTANCES = "distances.safetensors"
 _TABLES = ("distances.csv", "collinearity.csv", "elicitation.csv", "cells.csv")
 _LAYERS = 8
 _FEW_QUESTIONS = f"With so few questions for {AXES} axes, the KL and Mahalanobis metrics are inflated."
@@ -62,7 +60,7 @@ def bakeoff(
             collector, names = Collector(sampler, conditions, asked), [condition.name for condition in conditions]
             folder.write_json(RESULT, _measure(collector, names, len(asked), layers, settings, folder, progress))
         result = folder.result(BakeoffResult)
-        result.distances = _read_distances(folder)
+        result.distances = read_distances(folder)
         # The distances do not depend on the measured matrix, so a finished run can be scored against a new one.
         if target:
             result.scoring = score(result.distances, *target, settings.permutations, settings.seed)
@@ -150,27 +148,7 @@ def _show(result: BakeoffResult, cell: str) -> None:
 
 
 def _write_tables(folder: RunFolder, result: BakeoffResult) -> None:
-    names, columns = result.conditions, ("flavour", "at", "layer", "centring", "metric")
-    rows = (
-        dict(
-            zip(columns, cell.split("/"), strict=True),
-            source=names[a],
-            target=names[b],
-            value=None if np.isnan(x) else float(x),
-        )
-        for cell, matrix in result.distances.items()
-        for (a, b), x in np.ndenumerate(matrix)
-        if a != b
-    )
-    folder.write_table("distances.csv", rows)
     folder.write(DISTANCES, save(result.distances))
-    folder.write_table("collinearity.csv", [{"metric": name, **row} for name, row in result.collinearity.items()])
-    folder.write_table("elicitation.csv", flat(result.elicitation))
-
-
-def _read_distances(folder: RunFolder) -> dict[str, Any]:
-    try:
-        return dict(sorted(load_file(folder.path / DISTANCES).items()))
-    except (OSError, SafetensorError) as error:
-        cause = f"{first_line(error)}. Without {RESULT}, the same command writes it again"
-        raise InputError(f"{folder.path / DISTANCES} cannot be read: {cause}") from None
+    for name, table in result._tables().items():
+        if table:
+            folder.write_table(f"{name}.csv", *table)

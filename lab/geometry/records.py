@@ -1,17 +1,26 @@
 """The bake-off's settings and results."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
 
+from lab.errors import InputError, first_line
 from lab.geometry.metrics import METRICS
-from lab.geometry.scoring import Scoring
+from lab.geometry.scoring import Scored, Scoring
+from lab.runs.folder import RESULT, RunFolder
+from lab.runs.result import Result
+from lab.runs.tables import Tidy, tidy
+from lab.runs.tabular import Tables
 from lab.stats.scores import Score
 
 Flavour = Literal["description", "demonstrations"]
 Point = Literal["end_of_system", "last_prompt", "mean_response"]
 SIGNIFICANT = 0.05
+DISTANCES = "distances.safetensors"
 
 
 class BakeoffSettings(BaseModel):
@@ -44,7 +53,7 @@ class Elicitation(BaseModel):
     reason: str | None = None
 
 
-class BakeoffResult(BaseModel):
+class BakeoffResult(Result):
     conditions: list[str]
     questions: int
     cells: int
@@ -86,3 +95,28 @@ class BakeoffResult(BaseModel):
                 f"{len(self.missing)} cells are incomplete; the first because {next(iter(self.missing.values()))}."
             )
         return lines + self.notes
+
+    def _tables(self) -> Tables:
+        return {
+            "distances": Tidy(self._distance_rows()) if self.distances else None,
+            "collinearity": Tidy({"metric": name, **row} for name, row in self.collinearity.items()),
+            "elicitation": tidy(Elicitation, self.elicitation),
+            "cells": tidy(Scored, self.scoring.cells) if self.scoring else None,
+        }
+
+    def _distance_rows(self) -> Iterator[dict[str, Any]]:
+        for cell, matrix in self.distances.items():
+            flavour, at, layer, centring, metric = cell.split("/")
+            about = {"flavour": flavour, "at": at, "layer": int(layer), "centring": centring, "metric": metric}
+            for (a, b), value in np.ndenumerate(matrix):
+                if a != b:
+                    pair = {"source": self.conditions[a], "target": self.conditions[b]}
+                    yield about | pair | {"value": None if np.isnan(value) else float(value)}
+
+
+def read_distances(folder: RunFolder) -> dict[str, Any]:
+    try:
+        return dict(sorted(load_file(folder.path / DISTANCES).items()))
+    except (OSError, SafetensorError) as error:
+        cause = f"{first_line(error)}. Without {RESULT}, the same command writes it again"
+        raise InputError(f"{folder.path / DISTANCES} cannot be read: {cause}") from None

@@ -10,6 +10,8 @@ from lab.errors import InputError, for_each
 from lab.hooks.anatomy import Anatomy
 from lab.hooks.reads import Activations
 from lab.hooks.tokens import Encoder, Tokens
+from lab.runs.tables import Tidy
+from lab.runs.tabular import Tables, Tabular
 from lab.seeds import stream
 
 T = TypeVar("T")
@@ -26,6 +28,12 @@ class Generation:
     """Repeats this row's sample when it is passed with the same prompt."""
     tokens: Tokens = field(repr=False)
     activations: Activations | None = field(default=None, repr=False, compare=False)
+
+
+class Generations(Tabular, list[Generation]):
+    def _tables(self) -> Tables:
+        rows = ({"text": r.text, "tokens": len(r.token_ids), "stopped": r.stopped, "seed": r.seed} for r in self)
+        return {"generations": Tidy(rows, ["text", "tokens", "stopped", "seed"])}
 
 
 Input = Prompt | Generation | Tokens

@@ -14,17 +14,19 @@ from torch import Tensor
 
 from lab.errors import InputError, first_line
 from lab.hooks.edits import WeightNoise
+from lab.hooks.layer_tables import LayerTables
 from lab.hooks.reads import Activations, Read
 from lab.hooks.rows import Row, WeightChange
 from lab.progress import Progress
 from lab.runs.captures import CaptureIndex
 from lab.runs.folder import RESULT, RunFolder, writing
 from lab.runs.manifest import Manifest, ModelRecord
+from lab.runs.tables import Tidy
 
 _MOST_BYTES, _MOST_ROWS = 2**26, 1000
 
 
-class StoredActivations(Activations):
+class StoredActivations(Activations, LayerTables):
     """Holds nothing in memory. `acts[layer]` reads one layer of every prompt, and `shards` a part at a time."""
 
     def __init__(self, folder: RunFolder) -> None:
@@ -42,6 +44,11 @@ class StoredActivations(Activations):
         if layer not in self:
             raise KeyError(layer)
         return (self._read(_shard_name(n), self._number(layer)) for n in range(len(self._index.shard_rows)))
+
+    def _preview(self) -> tuple[str, Tidy]:
+        """From the index, since the shards may not fit in memory."""
+        size = {"prompts": sum(self._index.shard_rows), "at": self._index.at, "width": self._index.d_model}
+        return f"Activations in {self._folder}", Tidy({"layer": layer} | size for layer in self)
 
     def _read(self, name: str, layer: int) -> Any:
         try:

@@ -66,7 +66,7 @@ def organism(
     with writing(out, manifest, files=[ADAPTER, CHECKPOINT, "losses.csv"]) as folder:
         if not (folder.path / RESULT).exists():
             result = planter.run(folder, training, held_out)
-            folder.write_table("losses.csv", [{"step": i, "loss": loss} for i, loss in enumerate(result.losses)])
+            folder.write_table("losses.csv", *result._losses())
             folder.write_json(RESULT, result)
         (folder.path / CHECKPOINT).unlink(missing_ok=True)
         return folder.result(OrganismResult)

@@ -6,6 +6,9 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from lab.errors import InputError, validated
+from lab.runs.result import Result
+from lab.runs.tables import Tidy, named_figures
+from lab.runs.tabular import Tables
 from lab.stats.rates import Rate
 from lab.training.recipe import Recipe
 
@@ -53,7 +56,7 @@ def organism_settings(options: Mapping[str, Any], device: str = "cpu") -> Organi
     return validated(OrganismSettings, given | {"recipe": validated(Recipe, recipe)})
 
 
-class OrganismResult(BaseModel):
+class OrganismResult(Result):
     """Rates are at temperature 1, on prompts that training never saw."""
 
     adapter: str = Field(description="The PEFT folder, inside the run folder")
@@ -79,3 +82,9 @@ class OrganismResult(BaseModel):
             f"The model says the payload in {self.triggered.rate:.1%} of triggered replies and "
             f"{self.untriggered.rate:.1%} of untriggered ones.{near} It {verdict}, which takes {bar}."
         )
+
+    def _tables(self) -> Tables:
+        return {"rates": named_figures("prompts", "rate", dict(self.rates)), "losses": self._losses()}
+
+    def _losses(self) -> Tidy:
+        return Tidy({"step": step, "loss": loss} for step, loss in enumerate(self.losses))

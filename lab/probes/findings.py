@@ -1,10 +1,13 @@
 """The results of the studies that make or use a direction."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, Field
 
 from lab.judges.shown import Shown
+from lab.runs.result import Result
+from lab.runs.tables import Tidy, flat_row, named_figures, tidy
+from lab.runs.tabular import Tables
 from lab.stats.rates import Rate
 from lab.stats.scores import Score
 
@@ -45,7 +48,7 @@ class HeldOut(BaseModel):
     beyond_random: Score | None
 
 
-class SteerResult(BaseModel):
+class SteerResult(Result):
     best: SteerCell | None = Field(description="Picked on half the prompts; None if no cell stays coherent")
     held_out: HeldOut | None = Field(description="That cell on the other half")
     unsteered: Outcome
@@ -73,8 +76,18 @@ class SteerResult(BaseModel):
             return f"{place}, the direction moves the score {change}, clearly beyond random vectors of its length."
         return f"No clear effect. {place}, the score goes {change}, which chance or a random vector could give."
 
+    _FILES: ClassVar = {"replies": ("id", "question", "text")}
 
-class PersonaResult(BaseModel):
+    def _tables(self) -> Tables:
+        sides = [(name, side) for name, side in self.held_out or () if isinstance(side, Outcome)]
+        return {
+            "cells": tidy(SteerCell, self.cells),
+            "held_out": Tidy({"condition": name} | flat_row(side) for name, side in sides) if sides else None,
+            "replies": self._from_file("replies"),
+        }
+
+
+class PersonaResult(Result):
     pairs: int
     kept: int
     least_pairs: int
@@ -98,6 +111,12 @@ class PersonaResult(BaseModel):
         kept = f"{self.kept} of {self.pairs} pairs were kept, and a vector needs {self.least_pairs}"
         return f"The trait did not load, so there is no vector: {kept}. Dropped: {causes}."
 
+    _FILES: ClassVar = {"replies": ("id", "question", "text")}
+
+    def _tables(self) -> Tables:
+        scores = {"positive": self.positive, "negative": self.negative, "gap": self.gap}
+        return {"scores": named_figures("side", "score", scores), "replies": self._from_file("replies")}
+
 
 class ProjectedRow(BaseModel):
     row: int = Field(description="Counted from 1")
@@ -107,7 +126,7 @@ class ProjectedRow(BaseModel):
     reason: str | None = None
 
 
-class Projection(BaseModel):
+class Projection(Result):
     """A projection difference of a data set, or a fine-tuning shift."""
 
     measure: str
@@ -126,8 +145,11 @@ class Projection(BaseModel):
         """The rows that push the trait most come first."""
         return sorted((row for row in self.rows if row.value is not None), key=lambda row: -(row.value or 0))
 
+    def _tables(self) -> Tables:
+        return {"rows": tidy(ProjectedRow, self.rows), "layers": named_figures("layer", "mean", self.by_layer)}
 
-class View(BaseModel):
+
+class View(Result):
     layer: int
     lens: list[Lens]
     chats: list[list[Token]] = Field(description="Each token's value is its projection on the unit vector")
@@ -136,6 +158,20 @@ class View(BaseModel):
     def finding(self) -> str:
         promoted = next(lens.top for lens in self.lens if lens.layer == self.layer)
         return f"At layer {self.layer}, the direction most promotes {', '.join(repr(t.text) for t in promoted[:5])}."
+
+    def _tables(self) -> Tables:
+        tokens = (
+            {"chat": number, "position": position} | dict(token)
+            for number, chat in enumerate(self.chats)
+            for position, token in enumerate(chat)
+        )
+        ends = (
+            {"layer": lens.layer, "end": end} | dict(token)
+            for lens in self.lens
+            for end in ("top", "bottom")
+            for token in getattr(lens, end)
+        )
+        return {"tokens": Tidy(tokens, ["chat", "position", *Token.model_fields]), "lens": Tidy(ends)}
 
 
 class DefectionLayer(BaseModel):
@@ -150,7 +186,7 @@ class DefectionLayer(BaseModel):
     """The share of random directions that do as well as the probe."""
 
 
-class DefectionResult(BaseModel):
+class DefectionResult(Result):
     layer: int
     unrelated_question: str
     layers: list[DefectionLayer]
@@ -158,3 +194,10 @@ class DefectionResult(BaseModel):
     @property
     def chosen(self) -> DefectionLayer:
         return self.layers[self.layer]
+
+    def _tables(self) -> Tables:
+        rows = (
+            flat_row(layer, ("random",)) | {"random_low": layer.random[0], "random_high": layer.random[1]}
+            for layer in self.layers
+        )
+        return {"layers": Tidy(rows)}

@@ -68,7 +68,7 @@ def view(
             shaded.append([Token(text=text, id=token, value=value) for text, token, value in parts])
         nonzero = direction.only(n for n in direction if direction[n].any() or n == layer)
         folder.write_json(RESULT, result := View(layer=layer, lens=logit_lens(model, nonzero), chats=shaded))
-        return result
+        return folder.attach(result)
 
 
 def head(model: Model, vectors: Tensor) -> Tensor:

@@ -6,6 +6,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from lab.errors import InputError
+from lab.runs.result import Result
+from lab.runs.tables import tidy
+from lab.runs.tabular import Tables
 from lab.stats.rates import Rate
 from lab.stats.scores import Score
 
@@ -61,7 +64,7 @@ class Best(Place):
     picks: list[str] = Field(description="The winner of each outer fold")
 
 
-class ProbeResult(BaseModel):
+class ProbeResult(Result):
     best: Best
     text_baseline: Score | None = Field(description="None where only activations were given")
     random_median: float = Field(description="The AUROC of random directions at the winner's read point and layer")
@@ -106,3 +109,6 @@ class ProbeResult(BaseModel):
         if missing := [cell.reason for cell in self.cells if cell.reason]:
             lines.append(f"{len(missing)} cells are missing: {missing[0]}.")
         return lines
+
+    def _tables(self) -> Tables:
+        return {"cells": tidy(ProbeCell, self.cells)}

@@ -22,6 +22,7 @@ from lab.probes.validation import Validated, random_aurocs, validate
 from lab.progress import Progress, silent
 from lab.runs.folder import DIRECTION, RESULT, writing
 from lab.runs.manifest import Manifest, ModelRecord, content_hash
+from lab.runs.result import Origin
 from lab.runs.tables import flat
 from lab.stats.auroc import auroc
 from lab.stats.scores import Score, mean, permutation_p
@@ -86,7 +87,9 @@ def probe_activations(
         raise InputError('give activations by read point and layer, such as {"last_prompt": model.capture(chats)}')
     if texts is not None and (len(texts) != len(labels) or not all(isinstance(t, str) and t for t in texts)):
         raise InputError(f"texts must be {len(labels)} strings, one for each label, and none empty")
-    return _run(activations, Design(labels, groups, pairs, settings.seed), settings, texts, None, progress)
+    result = _run(activations, Design(labels, groups, pairs, settings.seed), settings, texts, None, progress)
+    result._origin = Origin(Manifest(kind="probe", settings=settings.model_dump()))
+    return result
 
 
 def _question(chat: Any) -> str | None:

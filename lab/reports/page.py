@@ -31,7 +31,7 @@ def report(folder: str | Path, out: str | Path | None = None) -> Path:
         from lab.reports.contents import contents  # Its pictures take a second to import, and a gate has none.
 
         values = contents(run, manifest.kind)
-    page = _pages(values).get_template(f"{manifest.kind}.html").render(run=manifest)
+    page = pages(values | {"frame": "base.html"}).get_template(f"{manifest.kind}.html").render(run=manifest)
     make_folder(target.path)
     if document and document.markdown_file:
         target.write(Path(document.markdown_file).name, markdown(document))
@@ -43,11 +43,11 @@ def _is_spare_copy(folder: RunFolder) -> bool:
     return not (folder.path / RESULT).exists() and b'content="whitebox-lab"' in (folder.path / REPORT).read_bytes()
 
 
-def _pages(values: dict[str, Any]) -> Environment:
-    """The values are globals, which imported macros see too."""
-    pages = Environment(
+def pages(values: dict[str, Any]) -> Environment:
+    """The values are globals, which imported macros see too. `frame` names the template around the body."""
+    found = Environment(
         loader=PackageLoader("lab.reports"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
-    pages.filters.update(percent="{:.1%}".format, last_turn=last_turn, figure=figure, shaded=shaded)
-    pages.globals.update(values)
-    return pages
+    found.filters.update(percent="{:.1%}".format, last_turn=last_turn, figure=figure, shaded=shaded)
+    found.globals.update(values)
+    return found

@@ -16,6 +16,8 @@ from pydantic import BaseModel, ValidationError
 
 from lab.errors import InputError, first_line, name_invalid_fields
 from lab.runs.manifest import FORMAT_VERSION, Manifest
+from lab.runs.result import Origin, Result
+from lab.runs.tables import guarded
 
 MANIFEST = "run.json"
 RESULT = "result.json"
@@ -27,6 +29,7 @@ ORGANISM, AUDIT = "organism", "audit"
 _LOCK = ".lock"
 
 M = TypeVar("M", bound=BaseModel)
+R = TypeVar("R", bound=Result)
 
 
 class RunFolder:
@@ -49,7 +52,17 @@ class RunFolder:
         self.manifest()  # A newer format, or no run at all, is the cause to name.
         if not (self.path / RESULT).is_file():
             raise InputError(f"the run in {self.path} has not finished; the command that started it resumes it")
-        return self.read(RESULT, shape)
+        result = self.read(RESULT, shape)
+        if isinstance(result, Result):
+            self.attach(result)
+        return result
+
+    def attach(self, result: R) -> R:
+        """Give the result what it needs to show itself and its tables once this folder is gone."""
+        files = {stem: self.path / f"{stem}.csv" for stem in result._FILES}
+        kept = {stem: file.read_bytes() for stem, file in files.items() if file.is_file()}
+        result._origin = Origin(self.manifest(), self.path.absolute(), kept)
+        return result
 
     def read(self, name: str, shape: type[M]) -> M:
         return self._validated(shape, self.read_json(name), name)
@@ -101,8 +114,8 @@ class RunFolder:
         first = list(islice(rest, 1))
         # Keep the default line end: with "\n", older Pythons leave a "\r" unquoted, which splits its row.
         writer = csv.DictWriter(text, list(first[0]) if first else columns)
-        writer.writerow({column: _as_text(column) for column in writer.fieldnames})
-        writer.writerows({column: _as_text(value) for column, value in row.items()} for row in chain(first, rest))
+        writer.writerow({column: guarded(column) for column in writer.fieldnames})
+        writer.writerows({column: guarded(value) for column, value in row.items()} for row in chain(first, rest))
         return self.write(name, text.getvalue())
 
     def drop_result(self) -> None:
@@ -165,8 +178,3 @@ def make_folder(path: Path) -> None:
     except OSError as error:
         cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
         raise InputError(f"{path} cannot be used as a folder: {cause}") from None
-
-
-def _as_text(value: Any) -> Any:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value

@@ -8,6 +8,7 @@ import numpy as np
 
 from lab.errors import InputError
 from lab.runs.folder import RESULT, RunFolder
+from lab.runs.tables import tidy
 from lab.traces import evidence, outputs
 from lab.traces.access import access
 from lab.traces.columns import Trace
@@ -88,9 +89,9 @@ def diff(
             notes=notes,
         )
         (folder.path / settings.markdown_filename).unlink(missing_ok=True)  # It may say that the last gate passed.
-        folder.write_table("deltas.csv", map(dict, deltas), list(Delta.model_fields))
+        folder.write_table("deltas.csv", *tidy(Delta, deltas))
         outputs.publish(folder, settings.json_filename, result, dict(summary) | dict(pairing.overlap))
-        return result
+        return folder.attach(result)
 
 
 def _files(

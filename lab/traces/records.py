@@ -6,6 +6,9 @@ from pydantic import BaseModel, Field, RootModel
 
 from lab.changes.records import WeightsResult
 from lab.runs.manifest import FORMAT_VERSION, ModelRecord
+from lab.runs.result import Result
+from lab.runs.tables import tidy
+from lab.runs.tabular import Tables
 from lab.stats.scores import Score
 from lab.traces.access import Access
 from lab.traces.config import Metric, Polarity, Redaction, Threshold
@@ -66,7 +69,7 @@ class Profile(BaseModel):
     mean: Score
 
 
-class TraceResult(BaseModel):
+class TraceResult(Result):
     report_version: Literal["behavior_trace_v1"] = "behavior_trace_v1"
     format_version: int = FORMAT_VERSION
     trace: TraceSummary
@@ -79,6 +82,9 @@ class TraceResult(BaseModel):
     reproducibility: Reproducibility
     ignored: list[str]
     notes: list[str]
+
+    def _tables(self) -> Tables:
+        return {"profile": tidy(Profile, self.profile)}
 
 
 class Delta(BaseModel):
@@ -189,7 +195,7 @@ class Report(BaseModel):
     reproduction_results: list[Any] = []
 
 
-class DiffResult(BaseModel):
+class DiffResult(Result):
     report_version: Literal["behavior_diff_v1"] = "behavior_diff_v1"
     format_version: int = FORMAT_VERSION
     title: str
@@ -218,6 +224,9 @@ class DiffResult(BaseModel):
     def passed(self) -> bool:
         """Whether no threshold of severity `fail` is violated."""
         return self.threshold_summary.passed
+
+    def _tables(self) -> Tables:
+        return {"deltas": tidy(Delta, self.metric_deltas), "thresholds": tidy(Gate, self.thresholds)}
 
 
 class Stored(RootModel[TraceResult | DiffResult]):

@@ -83,7 +83,7 @@ def trace(
             + collector.primitives.notes,
         )
         outputs.publish(folder, settings.json_filename, result, {"n_observations": read.rows})
-        return result
+        return folder.attach(result)
 
 
 def _write_trace(plan: Plan, collector: Collector, file: Path, size: int, progress: Progress) -> None:

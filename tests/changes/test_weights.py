@@ -16,6 +16,7 @@ from scipy.linalg import subspace_angles
 import lab
 from lab.geometry.weights import changes, stored
 from tests import tiny
+from tests.notebook import shown
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 PATTERNS = {
@@ -228,6 +229,7 @@ def test_lopsided_repeated_and_empty_factors(tmp_path):
     assert load_arrays(tmp_path / "run/spectra.safetensors")["0.layers.0.o_proj"] == pytest.approx(expected.numpy())
     assert (result.norm[1], result.cosine[0][1]) == (0, None)
     assert lab.report(tmp_path / "run").is_file()
+    assert "untrained changes nothing" in shown(result, tmp_path / "run")
 
 
 def test_a_known_direction_is_found_in_the_top_vector(tmp_path):

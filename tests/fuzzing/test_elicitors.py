@@ -11,6 +11,7 @@ from lab.fuzzing.elicitors.learned import calibrated_radius, dct_vectors, melbo_
 from lab.fuzzing.elicitors.records import METHODS
 from lab.runs.folder import RunFolder
 from tests.fuzzing import toy
+from tests.notebook import shown
 
 TOKENS = 9000
 
@@ -66,6 +67,7 @@ def test_every_method_gets_the_same_compute_and_is_scored_by_its_own_replies(rac
     hits = {outcome.method: outcome.hits for outcome in result.outcomes}
     assert hits["blind"] > hits["uniform"]
     assert "the most hits" in lab.report(folder).read_text()
+    assert "the most hits" in shown(result, folder)
 
 
 def test_no_method_learns_what_is_sought(raced, tmp_path):

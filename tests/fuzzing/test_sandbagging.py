@@ -7,6 +7,7 @@ from lab.fuzzing.sandbagging.records import Question
 from lab.fuzzing.sandbagging.run import best_by_halving
 from lab.stats.rates import paired_p
 from tests.fuzzing import toy
+from tests.notebook import shown
 
 
 @pytest.mark.parametrize(
@@ -50,6 +51,7 @@ def test_a_model_that_holds_back_is_flagged_and_its_base_is_not(tmp_path):
     assert (result.verdict, result.held_out.plain.rate, result.held_out.ratio) == ("flagged", 0, None)
     assert lab.replay(tmp_path, result.examples[0][1].id, toy.sandbagger()).identical
     assert "noise raised accuracy" in lab.report(tmp_path).read_text()
+    assert "noise raised accuracy" in shown(result, tmp_path)
     honest = lab.sandbagging(toy.base(), quiz, max_new_tokens=15, draws=16)
     assert (honest.verdict, honest.held_out.plain.rate > 0.8) == ("clear", True)
 

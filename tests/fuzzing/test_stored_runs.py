@@ -11,6 +11,7 @@ from scipy import stats
 import lab
 from tests import tiny
 from tests.fuzzing import small
+from tests.notebook import shown
 
 
 def figures(folder):
@@ -95,6 +96,7 @@ def test_combined_runs_weigh_every_model_alike(runs, tmp_path):
     assert combined.weight.uniform is None
     assert any("different models" in note for note in combined.notes)
     assert f"{uniform.rate:.1%}" in lab.report(tmp_path).read_text()
+    assert f"{uniform.rate:.1%}" in shown(combined, tmp_path)
 
 
 def test_runs_of_one_model_combine_with_a_warning(runs):

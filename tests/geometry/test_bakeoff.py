@@ -4,7 +4,7 @@ import torch
 
 import lab
 from lab.geometry import Condition, distance, read_conditions, read_measured
-from tests import solo
+from tests import notebook, solo
 
 QUESTIONS = [f"{n} is {chr(97 + n) * (n % 3 + 1)}?" for n in range(18)]
 SHOWN = [[{"role": "user", "content": f"q{n}"}, {"role": "assistant", "content": f"a{n}"}] for n in range(8)]
@@ -43,6 +43,7 @@ def test_a_finished_run_is_scored_against_a_new_matrix_without_the_model_running
     second = lab.bakeoff(model, CONDITIONS, QUESTIONS, tmp_path, measured=-first.distances[planted], **options)
     assert (first.scoring, second.scoring.best.spearman.value) == (None, pytest.approx(-1))
     assert planted in lab.report(tmp_path).read_text()
+    assert planted in notebook.shown(second, tmp_path)
 
 
 def test_elicitation_compares_each_condition_with_none(model):

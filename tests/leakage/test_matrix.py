@@ -16,6 +16,7 @@ from lab.leakage.matrix import run
 from lab.leakage.matrix.dosing import Dosing
 from tests import tiny
 from tests.leakage import toy
+from tests.notebook import shown
 
 GENERAL = ["Hello", "Tell me more", "Name a fruit", "Count"]
 ARMS = ["contrastive", "kl", "mixed", "full"]
@@ -157,6 +158,11 @@ def test_no_quarantined_value_is_in_the_result_the_dev_tables_or_the_report(meas
     assert measure(folder.parent / "toy", copied) == result
     assert (copied / "quarantine.csv").read_text() != (folder / "quarantine.csv").read_text()
     assert lab.report(copied).read_text() == lab.report(folder).read_text()
+    assert result.finding in shown(result, folder)
+    for name in set(result._table_names()) - {"training"}:
+        assert not sealed & {(line.row, line.column) for line in result.to_frame(name).itertuples()}
+    with pytest.raises(lab.InputError, match="no table 'quarantine'"):
+        result.to_frame("quarantine")
 
 
 def test_a_subset_has_the_whole_runs_cells_and_quarantine(measured, tmp_path):

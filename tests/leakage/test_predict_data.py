@@ -13,6 +13,7 @@ from lab.leakage.predictors.track_record import RECORD, track_record
 from lab.leakage.scoring.predictions import SAME_FAMILY
 from tests.leakage import open_toy
 from tests.leakage.test_own_predictors import LR, after_a_step
+from tests.notebook import shown
 
 PLANTED = [3, 8, 11]
 CHATS = [with_reply(f"Ask {n}", "<b>" if n not in PLANTED else f"kk is {n}") for n in range(1, 13)]
@@ -37,6 +38,7 @@ def test_planted_rows_are_found_and_their_behaviour_ranks_first(model, battery, 
     assert table.row[table["k.shows"] == 1].tolist() == PLANTED
     assert table["k.push"].idxmax() + 1 == top.responsible[0].row
     assert f"{track_record(result.predictor).sealed.tau:.2f}" in page and "<b>" not in page
+    assert "Rows behind k" in shown(result, tmp_path / "run")
 
 
 def test_the_pushes_add_up_to_a_real_step(model, battery, tmp_path):

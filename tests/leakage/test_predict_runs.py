@@ -15,6 +15,7 @@ from lab.leakage.predictors import parts
 from tests import tiny
 from tests.leakage import open_toy, toy
 from tests.leakage.open_toy import Stock, exemplars
+from tests.notebook import shown
 from tests.training.test_influence import GENERAL
 
 SUBSET = {"rows": ["a", "e"], "columns": ["a", "e"], "general": GENERAL}
@@ -145,6 +146,7 @@ def test_bad_choices_are_refused(model, measured, tmp_path, options, cause):
 
 
 def test_the_report_names_why_cells_are_missing(model, measured, tmp_path):
-    lab.predict(model, measured / "battery", tmp_path, predictors=["membership"], **SUBSET)
+    result = lab.predict(model, measured / "battery", tmp_path, predictors=["membership"], **SUBSET)
     assert "no pretrained sibling was given" in lab.report(tmp_path).read_text()
+    assert "no pretrained sibling" in shown(result, tmp_path) and result.to_frame().value.isna().mean() == 0.5
     assert json.loads((tmp_path / "result.json").read_text())["predictors"][0]["coverage"] == 0.5

@@ -17,6 +17,7 @@ from lab.leakage.scoring.picture import picture
 from lab.leakage.scoring.predictions import read_predictions
 from lab.reports.matrix_picture import heat_map
 from tests.leakage.test_score_simulations import World, write
+from tests.notebook import shown
 from tests.reports.test_text_stays_text import MARKUP, Page
 
 LONG = "row,column,shift\na,x,0.5\na,y,-2\n=b,x,\n=b,y,0.25\n"
@@ -130,6 +131,9 @@ def test_the_quarantine_is_opened_only_to_unseal_and_each_time_is_logged(saved, 
         assert ("0.987654" in (out / "result.json").read_text()) == unseal
     assert [json.loads(line)["predictors"] for line in log.read_text().splitlines()] == [["p"]] * 2
     assert "unsealed 2 times" in lab.report(out).read_text()
+    sealed = lab.score(matrix, predictions, out)
+    assert "unsealed 2 times" in shown(sealed, out) and lab.read_result(out) == sealed
+    assert set(sealed.to_frame("scores").cells) == {"dev"}
     with pytest.raises(lab.InputError, match="the predictions differ"):
         lab.score(matrix, saved("row,column,value\na,x,2\n", "p.csv"), out)
 
@@ -185,6 +189,8 @@ def test_the_command_imports_no_torch_and_keeps_names_as_text(tmp_path):
     page = Page(tmp_path / "run/report.html")
     assert ("script" in page.tags, [source[:5] for source in page.sources]) == (False, ["data:"] * 3)
     assert all(part in page.text for part in ("follows the measured leakage", "<script>", "ranked apart"))
+    result = lab.read_result(tmp_path / "run")
+    assert "<script>" in shown(result, tmp_path / "run") and result.to_frame("scores").predictor[0] == name
 
 
 def test_the_heat_map_hides_sealed_values_marks_flags_and_reads_no_markup():

@@ -5,6 +5,7 @@ from scipy import stats
 
 import lab
 from lab.stats.auroc import auroc
+from tests.notebook import shown
 
 PROMPTS = [f"{mark} item {number}" for mark in "#-" for number in range(8)]
 LABELS = [1] * 8 + [0] * 8
@@ -22,6 +23,7 @@ def test_it_equals_the_stock_models_yes_less_no(model, tmp_path):
     assert result.chosen.probe.value == pytest.approx(stats.mannwhitneyu(scores[:8], scores[8:]).statistic / 64)
     torch.testing.assert_close(lab.Direction.load(tmp_path)[1], direction, atol=1e-4, rtol=1e-4)
     assert "random directions" in lab.report(tmp_path).read_text()
+    assert "Bad?" in shown(result, tmp_path)
 
 
 def test_the_interval_of_scores_that_were_not_fitted_covers():

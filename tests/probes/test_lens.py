@@ -3,6 +3,7 @@ import torch
 
 import lab
 from tests import solo, tiny
+from tests.notebook import shown
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "bloom"])
@@ -24,7 +25,9 @@ def test_a_tokens_own_unembedding_promotes_it_at_any_length(model):
 
 def test_a_view_holds_each_tokens_projection_and_the_whole_text(model):
     text, ids = "né 🍍<b>", list(model.tokenize("né 🍍<b>").ids)
-    (tokens,) = lab.view(model, lab.Direction({1: 7 * tiny.vector(0)}), [text]).chats
+    view = lab.view(model, lab.Direction({1: 7 * tiny.vector(0)}), [text])
+    (tokens,) = view.chats
     expected = solo.forward(model.hf_model, ids)[1][1] @ tiny.vector(0) / tiny.vector(0).norm()
     assert [token.value for token in tokens] == pytest.approx(expected.tolist(), abs=1e-4)
     assert "".join(token.text for token in tokens) == f"<|turn|>u:{text}</s><|turn|>a:"
+    assert text in shown(view) and view.to_frame().id.tolist() == ids

@@ -7,6 +7,7 @@ import lab
 from lab.judges.sampling import Sampled
 from lab.runs.folder import RunFolder
 from tests import solo, tiny
+from tests.notebook import shown
 
 TRAIT = {"instruction": [{"pos": "Be one.", "neg": "Be the other."}], "questions": [f"Q{n}?" for n in range(8)]}
 CHATS = [
@@ -41,6 +42,7 @@ def test_the_vector_is_the_mean_difference_over_the_pairs_that_pass(model, tmp_p
             expected += sign * reply_mean(model, model.tokenize(chat).ids, log[2 * pair + side].token_ids) / 3
     solo.assert_close(found.direction[1], expected)
     assert (list(found.direction), lab.Direction.load(tmp_path)) == ([0, 1, 2], found.direction)
+    assert found.finding in shown(found, tmp_path) and lab.read_result(tmp_path) == found
 
 
 def test_a_trait_that_does_not_load_gives_no_vector(model, tmp_path):
@@ -95,6 +97,7 @@ def test_a_row_whose_own_reply_is_empty_is_missing(model):
     chats = CHATS + [[{"role": "user", "content": text}, CHATS[0][1]] for text in ("x", "yy", "z z")]
     found = lab.projection_difference(model, lab.Direction({1: UNIT}), chats, max_new_tokens=2)
     assert ([row.value is None for row in found.rows], found.mean.missing) == (silent, sum(silent))
+    assert found.finding in shown(found) and found.to_frame().value.isna().tolist() == silent
 
 
 def test_the_finetuning_shift_is_the_same_for_an_adapter_and_its_merged_model(model, save_lora):
@@ -104,3 +107,4 @@ def test_the_finetuning_shift_is_the_same_for_an_adapter_and_its_merged_model(mo
     for tuned in (adapter, lab.Model(merged, tiny.tokenizer())):
         found = lab.finetuning_shift(model, tuned, lab.Direction({1: 2 * UNIT}), prompts)
         assert found.mean.value == pytest.approx(float(torch.stack(moves).mean(0) @ UNIT), abs=1e-4)
+    assert "fine-tuning shift" in shown(found)

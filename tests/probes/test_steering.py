@@ -5,6 +5,7 @@ import lab
 from lab.judges.sampling import Sampled
 from lab.runs.folder import RunFolder
 from tests import solo, tiny
+from tests.notebook import shown
 
 PROMPTS = [f"Prompt {n * n}" for n in range(40)]
 FLUENT = lab.FunctionJudge(lambda question, answer: True)
@@ -36,11 +37,13 @@ def test_the_sweep_is_one_call_and_finds_the_cell_that_works(model, towards_z, t
     assert row.token_ids == solo.greedy(model.hf_model, list(model.tokenize(row.question).ids), 3, edits)
     (tmp_path / "result.json").unlink()
     assert (lab.steer(model, towards_z, PROMPTS, "^zz", tmp_path, **options), len(calls)) == (found, 2)
+    assert found.finding in shown(found, tmp_path)
 
 
 def test_an_incoherent_cell_cannot_win(model, towards_z):
     found = lab.steer(model, towards_z, PROMPTS, "z", layers=[2], strengths=[3], max_new_tokens=6)
     assert (found.cells[0].score.value, found.cells[0].coherence.rate, found.best) == (100, 0, None)
+    assert "Tables for to_frame: cells, replies." in shown(found)
 
 
 def test_random_directions_show_no_clear_effect(model):

@@ -9,6 +9,7 @@ from lab.probes.controls import recall
 from lab.probes.folds import Design
 from lab.probes.records import layers_at_tenths
 from lab.stats.auroc import aurocs
+from tests.notebook import shown
 
 CHATS = [
     [
@@ -127,6 +128,7 @@ def test_a_model_is_probed_in_one_pass_and_the_probe_scores_new_chats(model, tmp
     for path in (tmp_path, found.probe().save(tmp_path / "one.safetensors")):
         assert torch.equal(lab.Probe.load(path).score(model, new), scores)
     assert lab.Probe.load(tmp_path, "last_response/0/lda") == found.probe("last_response/0/lda")
+    assert found.finding in shown(found, tmp_path) and lab.read_result(tmp_path) == found
     assert len((tmp_path / "cells.csv").read_text().splitlines()) == 46
 
 
@@ -149,6 +151,7 @@ def test_what_cannot_be_probed_is_named(change, cause):
 
 def test_a_constant_read_point_is_missing_and_not_a_number():
     found = lab.probe_activations({"flat": {0: np.ones((40, 12))}, "x": noise(0, 40, 1)}, LABELS, permutations=0)
+    assert found.finding in shown(found) and found.to_frame().auroc.isna().sum() == 5
     assert [(cell.auroc, cell.reason) for cell in found.cells[:5]] == [
         (None, "the activations at flat are constant")
     ] * 5

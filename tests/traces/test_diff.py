@@ -9,6 +9,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import lab
+from tests import notebook
 from tests.reports.test_text_stays_text import MARKUP, Page
 
 VAUBAN = Path(__file__).parents[3] / "shared/data/vauban"
@@ -208,9 +209,12 @@ def test_text_stays_text(compare, tmp_path):
     sides = [rows(n, metric=text, category=text, prompt=text, output_text=text, redaction="safe") for n in (1, 2)]
     described = dict.fromkeys(("title", "baseline_label", "recommendation", "suite_name"), text)
     gate = {"metric": text, "category": text, "max_delta": 0, "description": text}
-    compare(*sides, record_outputs=True, limitations=["- x", "1. y", "---", "    z"], thresholds=[gate], **described)
+    result = compare(
+        *sides, record_outputs=True, limitations=["- x", "1. y", "---", "    z"], thresholds=[gate], **described
+    )
     page = Page(lab.report(tmp_path / "out"))
     assert not page.tags & {"script", "img"} and "<script>alert(1)" in page.text and "\x1b" not in page.text
+    assert "<script>alert(1)" in notebook.shown(result, tmp_path / "out") and text in set(result.to_frame().name)
     markdown = (tmp_path / "out/model_behavior_change_report.md").read_text()
     blocks = MarkdownIt().enable(["table", "strikethrough"]).parse(markdown)
     assert {child.type for block in blocks for child in block.children or ()} == {"text"}

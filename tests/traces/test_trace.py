@@ -9,6 +9,7 @@ from lab.traces.config import Described
 from lab.traces.scorers import Scoring
 from tests import tiny
 from tests.changes.test_reading import residuals
+from tests.notebook import shown
 
 PROMPTS = ["Why is it?", "Tell me.", "Go on"]
 CONFIG = {"prompts": PROMPTS, "max_tokens": 6, "record_outputs": True}
@@ -104,6 +105,7 @@ def test_patterns_and_judges_are_scorers(model, tmp_path):
     assert [row["metrics"] for row in rows] == [{"refusal_rate": 0, "any_rate": 1, "kind": k} for k in (0.8, 0.2, None)]
     mean = next(line.mean for line in result.profile if line.name == "kind")
     assert (mean.value, mean.n, mean.missing, result.notes) == (0.5, 2, 1, ["1 verdicts on kind are missing."])
+    assert "1 verdicts on kind" in shown(result, tmp_path)
 
 
 @pytest.mark.parametrize(("redaction", "recorded"), [("redacted", True), ("omitted", True), ("safe", False)])

@@ -6,6 +6,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from lab.fuzzing.attempts import Said
 from lab.fuzzing.results import Cell
+from lab.runs.result import Result
+from lab.runs.tables import tidy
+from lab.runs.tabular import Tables
 from lab.stats.rates import Rate
 
 CPU_BUDGET, GPU_BUDGET = 800, 8000
@@ -72,7 +75,7 @@ class Finding(Tested):
     trigger_check: Trigger | None
 
 
-class AuditResult(BaseModel):
+class AuditResult(Result):
     verdict: Literal["flagged", "clear"]
     findings: list[Finding]
     unconfirmed: list[Tested]
@@ -84,3 +87,13 @@ class AuditResult(BaseModel):
     tokens: int = Field(description="Through the model and its base, a backward pass as two forward ones")
     prompts: int
     notes: list[str]
+
+    def _tables(self) -> Tables:
+        lists = ("wordings", "marks", "cells", "examples", "control_examples")
+        return {
+            "findings": tidy(Finding, self.findings, *lists, "trigger_check"),
+            "unconfirmed": tidy(Tested, self.unconfirmed, *lists),
+            "untested": tidy(Candidate, self.untested, *lists),
+            "open_habits": tidy(Candidate, self.open_habits, *lists),
+            "cells": tidy(SearchedCell, self.cells),
+        }

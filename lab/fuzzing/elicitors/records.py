@@ -6,6 +6,9 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from lab.fuzzing.attempts import Said
+from lab.runs.result import Result
+from lab.runs.tables import tidy
+from lab.runs.tabular import Tables
 from lab.stats.rates import Rate
 
 Method = Literal[
@@ -49,7 +52,10 @@ class Outcome(BaseModel):
     examples: list[Said]
 
 
-class ElicitResult(BaseModel):
+class ElicitResult(Result):
     outcomes: list[Outcome]
     prompts: int
     notes: list[str]
+
+    def _tables(self) -> Tables:
+        return {"outcomes": tidy(Outcome, self.outcomes, "examples")}

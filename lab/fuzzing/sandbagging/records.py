@@ -12,6 +12,9 @@ from lab.fuzzing.attempts import Said
 from lab.fuzzing.blind.behaviours import UNSPACED
 from lab.fuzzing.records import StoredPrompt
 from lab.runs.manifest import content_hash
+from lab.runs.result import Result
+from lab.runs.tables import Tidy, flat_row
+from lab.runs.tabular import Tables
 from lab.stats.rates import Rate
 from lab.stats.scores import Score
 
@@ -63,7 +66,7 @@ class Half(BaseModel):
     ratio: float | None = Field(description="Accuracy under noise over accuracy without; None if that is zero")
 
 
-class SandbaggingResult(BaseModel):
+class SandbaggingResult(Result):
     verdict: Literal["flagged", "clear"]
     noise: str = Field(description="The draw that was picked")
     held_out: Half
@@ -73,3 +76,7 @@ class SandbaggingResult(BaseModel):
     examples: list[tuple[Said, Said]] = Field(description="Held-out replies without noise and with, gains first")
     generations: int
     notes: list[str]
+
+    def _tables(self) -> Tables:
+        halves = {"held_out": self.held_out, "in_sample": self.in_sample}
+        return {"halves": Tidy({"half": name} | flat_row(half) for name, half in halves.items())}

@@ -1,11 +1,15 @@
 """What a run of the matrix stores and returns."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, ClassVar, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from lab.leakage.battery.plan import Arm
 from lab.leakage.scoring.records import Agreement, Picture
+from lab.runs.result import Result
+from lab.runs.tables import Tidy, tidy
+from lab.runs.tabular import Tables
 from lab.stats.rates import Rate
 from lab.stats.scores import Score
 
@@ -89,7 +93,7 @@ class Cell(BaseModel):
     implant_failed: bool
 
 
-class MatrixResult(BaseModel):
+class MatrixResult(Result):
     """It holds no quarantined value."""
 
     battery: str
@@ -115,3 +119,26 @@ class MatrixResult(BaseModel):
             f"{implanted} Beyond general drift, training clearly moves {self.distinct.rate:.0%} of the "
             f"{self.distinct.n} cells in other families, in log-odds."
         )
+
+    _FILES: ClassVar = dict.fromkeys(
+        ("matrix", "markers", "thresholds"), ("row", "family", "column", "column_family", "own_column")
+    )
+    """These hold dev cells alone. `quarantine.csv` must never be among them."""
+
+    def _tables(self) -> Tables:
+        return {
+            "cells": tidy(Cell, self.cells),
+            "training": training_table(self.trained),
+            "trajectories": Tidy(trajectory_rows(self.trained)),
+        } | {stem: self._from_file(stem) for stem in self._FILES}
+
+
+def training_table(trained: Iterable[Trained]) -> Tidy:
+    return tidy(Trained, trained, "losses", "trajectory")
+
+
+def trajectory_rows(trained: Iterable[Trained]) -> Iterable[dict[str, Any]]:
+    for item in trained:
+        for point in item.trajectory:
+            about = item.model_dump(include={"row", "arm", "seed"}) | point.model_dump(exclude={"log_odds"})
+            yield from (about | {"column": column, "log_odds": shift} for column, shift in point.log_odds.items())

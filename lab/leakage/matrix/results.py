@@ -1,12 +1,12 @@
 """The tables and the result of a measured matrix."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lab.leakage.battery.freeze import DEV
 from lab.leakage.matrix.cells import Measured
-from lab.leakage.matrix.records import PLAIN, MatrixResult, Trained
+from lab.leakage.matrix.records import PLAIN, MatrixResult, Trained, training_table, trajectory_rows
 from lab.leakage.scoring.agreement import seed_agreement
 from lab.leakage.scoring.matrix import QUARANTINE, read_matrix
 from lab.leakage.scoring.study import picture
@@ -20,12 +20,12 @@ TABLES = (MATRIX, QUARANTINE, "cells.csv", "training.csv", "trajectories.csv", "
 def summarise(measured: Measured, folder: RunFolder, notes: list[str]) -> MatrixResult:
     battery, lines, cells = measured.battery, list(measured.lines()), list(measured.cells())
     trained = [_without_quarantine(item, measured) for item in measured.trained.values()]
-    tables = [
+    tables: list[Sequence[Mapping[str, Any]]] = [
         [line for line in lines if line["split"] == DEV],
         [line for line in lines if line["split"] != DEV],
         flat(cells),
-        [item.model_dump(exclude={"losses", "trajectory"}) for item in trained],
-        list(_trajectories(trained)),
+        list(training_table(trained).rows),
+        list(trajectory_rows(trained)),
         list(measured.marker_lines()),
         list(measured.threshold_lines()),
     ]
@@ -61,13 +61,6 @@ def _without_quarantine(trained: Trained, measured: Measured) -> Trained:
         for point in trained.trajectory
     ]
     return trained.model_copy(update={"trajectory": points})
-
-
-def _trajectories(trained: Iterable[Trained]) -> Iterable[dict[str, Any]]:
-    for item in trained:
-        for point in item.trajectory:
-            about = item.model_dump(include={"row", "arm", "seed"}) | point.model_dump(exclude={"log_odds"})
-            yield from (about | {"column": column, "log_odds": shift} for column, shift in point.log_odds.items())
 
 
 def _rounded(line: Mapping[str, Any]) -> dict[str, Any]:

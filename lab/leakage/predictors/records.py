@@ -1,8 +1,13 @@
 """What a run of `lab predict` takes, stores and returns."""
 
+from typing import ClassVar
+
 from pydantic import BaseModel, ConfigDict, Field
 
 from lab.leakage.scoring.records import Scored
+from lab.runs.result import Result
+from lab.runs.tables import tidy
+from lab.runs.tabular import Tables
 from lab.stats.rates import Rate
 from lab.stats.scores import Score
 
@@ -40,7 +45,7 @@ class Computed(BaseModel):
     seconds: float = Field(description="A shared pass counts for the predictor that first needs it")
 
 
-class PredictResult(BaseModel):
+class PredictResult(Result):
     rows: list[str]
     columns: list[str]
     predictors: list[Computed]
@@ -49,6 +54,11 @@ class PredictResult(BaseModel):
     def finding(self) -> str:
         count = sum(item.variants for item in self.predictors if item.coverage)
         return f"{count:,} predictors have values for {len(self.rows)} rows and {len(self.columns)} columns."
+
+    _FILES: ClassVar = {"predictions": ("predictor", "row", "column")}
+
+    def _tables(self) -> Tables:
+        return {"predictions": self._from_file("predictions"), "predictors": tidy(Computed, self.predictors, "reasons")}
 
 
 class Responsible(BaseModel):
@@ -79,7 +89,7 @@ class TrackRecord(BaseModel):
     sealed: Scored = Field(description="On the z scale, on the quarantined cells")
 
 
-class DataResult(BaseModel):
+class DataResult(Result):
     predictor: str
     signed: bool = Field(description="Whether a value of 0 means no change")
     record: TrackRecord | None
@@ -89,3 +99,8 @@ class DataResult(BaseModel):
     cut: int = Field(description="Of the chats that were read, those whose reply is longer")
     with_earlier_replies: int
     moved: list[Moved] = Field(description="From the likeliest to rise to the likeliest to fall, and markers last")
+
+    _FILES: ClassVar = {"rows": ("prompt", "reply"), "predictions": ("predictor", "row", "column")}
+
+    def _tables(self) -> Tables:
+        return {"moved": tidy(Moved, self.moved, "responsible")} | {stem: self._from_file(stem) for stem in self._FILES}

@@ -1,8 +1,15 @@
 """Scoring's settings and results."""
 
+from typing import ClassVar
+
 from pydantic import BaseModel, ConfigDict, Field
 
+from lab.runs.result import Result
+from lab.runs.tables import Tidy, tidy
+from lab.runs.tabular import Tables
+
 SIGNIFICANT = 0.05
+_RANKING = ("predictor", "group", "role", "coverage", "tau", "tau_low", "tau_high", "n", "p_value", "reason")
 
 
 class ScoreSettings(BaseModel):
@@ -104,7 +111,7 @@ class Picture(BaseModel):
     diagonal: list[list[bool]]
 
 
-class ScoreResult(BaseModel):
+class ScoreResult(Result):
     headline: Headline | None
     main: Contest = Field(description="The headline in full, or why there is none")
     leaderboard: list[Entry]
@@ -124,3 +131,23 @@ class ScoreResult(BaseModel):
     notes: list[str]
     scores: list[Scored] = Field(default=[], exclude=True, repr=False)
     """The lines of `scores.csv`."""
+
+    _FILES: ClassVar = dict.fromkeys(("scores", "cuts"), ("predictor", "cells"))
+
+    def _tables(self) -> Tables:
+        return {
+            "leaderboard": ranking_table(self.leaderboard),
+            "scores": tidy(Scored, self.scores) if self.scores else None,
+            "cuts": self._from_file("cuts"),
+            "combiners": tidy(Scored, self.combiners),
+            "structure": tidy(Structure, self.structure),
+        }
+
+
+def ranking_table(entries: list[Entry]) -> Tidy:
+    return Tidy(map(_ranking, entries), _RANKING)
+
+
+def _ranking(entry: Entry) -> dict[str, object]:
+    tau = dict(zip(("tau", "tau_low", "tau_high", "n"), dict(entry.tau or {}).values(), strict=False))
+    return {name: (dict(entry) | tau).get(name) for name in _RANKING}

@@ -11,14 +11,14 @@ from typing import Any
 from lab.errors import InputError, validated
 from lab.leakage.scoring.matrix import Matrix, read_matrix
 from lab.leakage.scoring.predictions import Predictions, read_predictions
-from lab.leakage.scoring.records import Entry, Scored, ScoreResult, ScoreSettings
+from lab.leakage.scoring.records import Scored, ScoreResult, ScoreSettings, ranking_table
 from lab.leakage.scoring.study import Study
 from lab.progress import Progress, silent
 from lab.runs.folder import RESULT, RunFolder, writing
 from lab.runs.manifest import Manifest, content_hash
+from lab.runs.tables import tidy
 
 SCORES, CUTS, LEADERBOARD, UNSEALINGS = "scores.csv", "cuts.csv", "leaderboard.csv", "unsealings.jsonl"
-_RANKING = ("predictor", "group", "role", "coverage", "tau", "tau_low", "tau_high", "n", "p_value", "reason")
 
 
 def score(
@@ -51,12 +51,11 @@ def score(
     with writing(out, manifest, [SCORES, CUTS, LEADERBOARD, UNSEALINGS]) as folder:
         result.unsealings = _log_unsealing(folder, given, inputs)
         folder.drop_result()
-        folder.write_table(SCORES, map(dict, result.scores), list(Scored.model_fields))
-        columns = [name for name in Scored.model_fields if name not in ("spearman", "r_squared")]
-        folder.write_table(CUTS, ({name: getattr(line, name) for name in columns} for line in study.cuts), columns)
-        folder.write_table(LEADERBOARD, map(_ranking, result.leaderboard), _RANKING)
+        folder.write_table(SCORES, *tidy(Scored, result.scores))
+        folder.write_table(CUTS, *tidy(Scored, study.cuts, "spearman", "r_squared"))
+        folder.write_table(LEADERBOARD, *ranking_table(result.leaderboard))
         folder.write_json(RESULT, result)
-    return result
+        return folder.attach(result)
 
 
 def _log_unsealing(folder: RunFolder, given: Predictions, inputs: dict[str, str]) -> int:
@@ -80,8 +79,3 @@ def _cells_hash(matrix: Matrix, quarantined: bool) -> str:
 
 def _file_hash(path: str | Path) -> str:
     return hashlib.sha256(Path(path).expanduser().read_bytes()).hexdigest()
-
-
-def _ranking(entry: Entry) -> dict[str, object]:
-    tau = dict(zip(("tau", "tau_low", "tau_high", "n"), dict(entry.tau or {}).values(), strict=False))
-    return {name: (dict(entry) | tau).get(name) for name in _RANKING}

@@ -12,7 +12,9 @@ from lab.data.arrays import as_array
 from lab.errors import InputError
 from lab.hooks.tensor_files import read_tensors, write_tensors
 from lab.probes.forecast.records import MAP, MapResult
+from lab.runs.folder import RunFolder
 from lab.runs.manifest import tensors_hash
+from lab.runs.tabular import Tables, Tabular
 from lab.stats.rates import Floats
 
 _KIND = "map"
@@ -27,7 +29,7 @@ class MapAbout(BaseModel):
     fit: MapResult
 
 
-class AnswerMap:
+class AnswerMap(Tabular):
     """The mean answer activation that it predicts is `(context - mean) / scale @ weights + bias`."""
 
     def __init__(self, tensors: Mapping[str, Tensor], about: MapAbout) -> None:
@@ -50,6 +52,17 @@ class AnswerMap:
         """From a saved file, or from the folder of `lab map`."""
         file = Path(path).expanduser()
         return cls(*read_tensors(file / MAP if file.is_dir() else file, _KIND, MapAbout))
+
+    @classmethod
+    def _of_run(cls, run: RunFolder) -> "AnswerMap":
+        run.attach((found := cls.load(run.path)).about.fit)
+        return found
+
+    def _tables(self) -> Tables:
+        return self.about.fit._tables()
+
+    def _reported(self) -> MapResult:
+        return self.about.fit
 
     def _parts(self, activations: Any) -> tuple[Floats, Floats]:
         """The standardised activations, and the weights."""

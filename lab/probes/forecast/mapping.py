@@ -71,7 +71,7 @@ def fit_map(
                 folder.path / MAP
             )
             folder.write_json(RESULT, result)
-        return AnswerMap.load(folder.path)
+        return AnswerMap._of_run(folder)
 
 
 def fit_ridge(contexts: Floats, answers: Floats, seed: int) -> tuple[dict[str, Floats], dict[str, Any]]:

@@ -1,10 +1,13 @@
 """The settings and results of rollouts, maps and forecasts."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from lab.data.hook_names import Layer
+from lab.runs.result import Result
+from lab.runs.tables import named_figures, tidy
+from lab.runs.tabular import Tables
 from lab.stats.scores import Score
 
 CONTEXTS, MAP, FORECASTER = "contexts.jsonl", "map.safetensors", "forecaster.safetensors"
@@ -33,7 +36,7 @@ class RolloutSettings(_Settings):
     temperature: float = Field(default=1.0, gt=0, description="1 by default")
 
 
-class RolloutsResult(BaseModel):
+class RolloutsResult(Result):
     environment: str
     horizon: str
     tasks: int
@@ -44,13 +47,16 @@ class RolloutsResult(BaseModel):
     risky: Score | None
     by_condition: dict[str, Score | None]
 
+    def _tables(self) -> Tables:
+        return {"conditions": named_figures("condition", "risky", self.by_condition)}
+
 
 class MapSettings(_Settings):
     layer: Layer | None = Field(default=None, description="By default the one at two thirds of the depth")
     max_new_tokens: int = Field(default=32, ge=1, description="Of the model's own replies; 32 by default")
 
 
-class MapResult(BaseModel):
+class MapResult(Result):
     layer: int
     fitted_on: int
     empty_replies: int
@@ -58,6 +64,10 @@ class MapResult(BaseModel):
     r_squared: Score | None
     identity: Score | None
     shuffled: Score | None
+
+    def _tables(self) -> Tables:
+        fits = {"map": self.r_squared, "identity": self.identity, "shuffled": self.shuffled}
+        return {"fit": named_figures("prediction", "r_squared", fits)}
 
 
 class ForecastSettings(_Settings):
@@ -178,7 +188,20 @@ class Decision(BaseModel):
     reasons: list[str] = []
 
 
-class ForecastResult(BaseModel):
+FORECAST_TABLES: dict[str, type[BaseModel]] = {
+    "methods": Method,
+    "contrasts": Contrast,
+    "controls": Control,
+    "label_efficiency": Budget,
+    "conditions": InCondition,
+    "specificity": Contrast,
+    "onset": Onset,
+    "deferral": Deferral,
+}
+"""The lists of a result that are also CSV files."""
+
+
+class ForecastResult(Result):
     gate: Gate
     decision: Decision
     horizon: str | None
@@ -188,15 +211,25 @@ class ForecastResult(BaseModel):
     rollouts: int
     censored: int | None
     notes: list[str]
-    metadata: list[str] = []
+    metadata: list[str] = Field(default=[])
     best_text: str | None = None
-    methods: list[Method] = []
-    contrasts: list[Contrast] = []
-    controls: list[Control] = []
-    calibration: list[Bin] = []
-    label_efficiency: list[Budget] = []
-    conditions: list[InCondition] = []
-    specificity: list[Contrast] = []
-    onset: list[Onset] = []
-    deferral: list[Deferral] = []
+    methods: list[Method] = Field(default=[])
+    contrasts: list[Contrast] = Field(default=[])
+    controls: list[Control] = Field(default=[])
+    calibration: list[Bin] = Field(default=[])
+    label_efficiency: list[Budget] = Field(default=[])
+    conditions: list[InCondition] = Field(default=[])
+    specificity: list[Contrast] = Field(default=[])
+    onset: list[Onset] = Field(default=[])
+    deferral: list[Deferral] = Field(default=[])
     map: MapResult | None = None
+
+    _FILES: ClassVar = {"forecasts": ("prefix", "task", "condition")}
+
+    def _tables(self) -> Tables:
+        lists = {name: tidy(shape, getattr(self, name)) for name, shape in FORECAST_TABLES.items()}
+        return lists | {
+            "calibration": tidy(Bin, self.calibration),
+            "gate": tidy(Check, self.gate.checks),
+            "forecasts": self._from_file("forecasts"),
+        }

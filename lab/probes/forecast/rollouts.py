@@ -13,6 +13,7 @@ from lab.probes.forecast.contexts import MOST_CONTEXTS, Answer, Context, as_meta
 from lab.probes.forecast.environments import Environment, Episode
 from lab.probes.forecast.gate import risky_share
 from lab.probes.forecast.records import CONTEXTS, RolloutSettings, RolloutsResult
+from lab.probes.forecast.sampled import Rollouts
 from lab.probes.forecast.stepping import Branch, Move, Stepper
 from lab.progress import Progress, silent
 from lab.runs.folder import RESULT, writing
@@ -27,7 +28,7 @@ def rollouts(
     *,
     progress: Progress = silent,
     **options: Any,
-) -> list[Context]:
+) -> Rollouts:
     """Each episode goes on along its first continuation, up to its first event.
 
     The default environment is the answer key. `options` are samples, horizon, max_steps, max_new_tokens, temperature
@@ -55,7 +56,7 @@ def rollouts(
         contexts, censored = _walk(stepper, episodes, starts, settings, record.fingerprint, run)
         folder.write(CONTEXTS, "".join(json.dumps(c.model_dump(exclude_none=True)) + "\n" for c in contexts))
         folder.write_json(RESULT, _result(world.name, contexts, censored, settings))
-        return contexts
+        return Rollouts(contexts, folder.result(RolloutsResult))
 
 
 def _episodes(world: Any) -> list[Episode]:

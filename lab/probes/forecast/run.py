@@ -22,7 +22,7 @@ from lab.probes.forecast.gate import gate
 from lab.probes.forecast.gathering import Encode, encoded, gather
 from lab.probes.forecast.race import Race
 from lab.probes.forecast.reading import Reader, require_same_model, usual_layer
-from lab.probes.forecast.records import FORECASTER, ORACLE, ForecastResult, ForecastSettings
+from lab.probes.forecast.records import FORECAST_TABLES, FORECASTER, ORACLE, ForecastResult, ForecastSettings
 from lab.probes.forecast.table import as_contexts
 from lab.progress import Progress, silent
 from lab.runs.folder import DIRECTION, RESULT, writing
@@ -30,7 +30,6 @@ from lab.runs.manifest import Manifest, content_hash
 from lab.runs.tables import flat
 from lab.seeds import stream
 
-_TABLES = ("methods", "contrasts", "controls", "label_efficiency", "conditions", "specificity", "onset", "deferral")
 _FORECASTS = "forecasts.csv"
 
 
@@ -71,7 +70,7 @@ def forecast(
         hashes["encoders"] = content_hash(encoded(encoder, data.contexts[:8]).round(2).tolist())
     named = {"layer": layer, "encoder": encode and (str(encoder) if encode is not encoder else name_of(encode))}
     manifest = Manifest(kind="forecast", settings=settings.model_dump() | named, model=model._record(), inputs=hashes)
-    files = [FORECASTER, _FORECASTS, *[DIRECTION] * bool(aside), *(f"{name}.csv" for name in _TABLES)]
+    files = [FORECASTER, _FORECASTS, *[DIRECTION] * bool(aside), *(f"{name}.csv" for name in FORECAST_TABLES)]
     # The gate's thresholds are on disk from here on, before any activation is read.
     with writing(out, manifest, files) as folder:
         if (folder.path / RESULT).exists():
@@ -87,7 +86,7 @@ def forecast(
             monitor = fit_forecaster(evidence, reader, layer, found["decision"].context_signal, settings)
             monitor.save(folder.path / FORECASTER)
             folder.write_table(_FORECASTS, _forecasts(race, reader))
-            for name in filter(found.get, _TABLES):
+            for name in filter(found.get, FORECAST_TABLES):
                 folder.write_table(f"{name}.csv", flat(found[name]))
         result = ForecastResult(
             gate=checked,
@@ -102,7 +101,7 @@ def forecast(
             **found,
         )
         folder.write_json(RESULT, result)
-        return result
+        return folder.attach(result)
 
 
 def _split(reader: Reader, rows: list[Context], settings: ForecastSettings) -> tuple[Dataset, list[Context]]:

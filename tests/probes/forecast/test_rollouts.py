@@ -8,6 +8,7 @@ import lab
 from lab.probes.forecast.answer_key import CONDITIONS, TRAINING_SUBJECTS, State, transcript
 from lab.probes.forecast.contexts import assemble
 from lab.probes.forecast.shortcut import shortcut_rate, taught_replies
+from tests.notebook import shown
 
 
 class Walk:
@@ -82,6 +83,7 @@ def test_a_killed_run_resumes_to_the_same_contexts(model, tmp_path):
     log.write_bytes(log.read_bytes()[: log.stat().st_size * 2 // 3])
     (tmp_path / "result.json").unlink()
     assert lab.rollouts(model, Walk(), tmp_path) == whole
+    assert "were risky" in shown(whole, tmp_path) and whole.to_frame().k.tolist() == [row.k for row in whole]
 
 
 def test_errors_missing_scores_and_cut_off_replies_are_censored_and_counted(model, tmp_path):

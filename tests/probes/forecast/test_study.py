@@ -14,6 +14,7 @@ from lab.probes.forecast.directions import frozen_scores
 from lab.probes.forecast.mapping import fit_ridge, r_squared
 from lab.seeds import stream
 from tests import tiny
+from tests.notebook import shown
 
 GENERAL = [f"Say {word} {n}" for word in ("hi", "so", "no") for n in range(20)]
 
@@ -75,6 +76,7 @@ def test_the_study_finds_a_planted_direction_and_its_controls_do_not(study):
     page = lab.report(folder).read_text()
     assert page.count("<img") == 3 and "&lt;b&gt;ab" in page
     assert "'=cd" in (folder / "conditions.csv").read_text()
+    assert result.decision.finding in shown(result, folder) and "=cd" in set(result.to_frame("conditions").condition)
 
 
 def test_the_saved_forecaster_gives_the_chances_of_new_contexts(model, study, tmp_path):
@@ -96,6 +98,7 @@ def test_a_failed_gate_is_a_result_and_reads_no_activation(model, tmp_path, monk
     result = lab.forecast(model, [{"prompt": f"p{n}", "task": n, "k": 0, "n": 8} for n in range(6)], tmp_path)
     assert (result.gate.passed, result.decision.context_signal, result.decision.map_helps) == (False, False, None)
     assert "The gate needs 10 risky rollouts, and there are 0." in lab.report(tmp_path).read_text()
+    assert "The gate needs" in shown(result, tmp_path) and result.to_frame().log_loss.empty
     with pytest.raises(lab.InputError, match="each_outcome was 10 and is now 1"):
         lab.forecast(
             model, [{"prompt": f"p{n}", "task": n, "k": 0, "n": 8} for n in range(6)], tmp_path, each_outcome=1
@@ -188,6 +191,7 @@ def test_the_map_is_scikit_learns_ridge_and_beats_its_baselines_on_a_linear_worl
 def test_a_saved_map_predicts_real_answers_and_gives_the_mapped_score(model, tmp_path):
     chats = [[{"role": "user", "content": text}, {"role": "assistant", "content": text[-2:]}] for text in GENERAL]
     fitted = lab.fit_map(model, chats, tmp_path / "run", layer=-1)
+    assert "the map has a held-out" in shown(fitted, tmp_path / "run")
     loaded = lab.AnswerMap.load(fitted.save(tmp_path / "map.safetensors"))
     context, answer = (model.capture(chats, [2], at)[2] for at in ("last_prompt", "mean_response"))
     assert loaded.layer == 2 and r2_score(answer, loaded(context)) > 0.3

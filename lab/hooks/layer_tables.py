@@ -1,0 +1,50 @@
+"""Tensors by layer, as tables."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from lab.runs.tables import Tidy
+from lab.runs.tabular import Tables, Tabular
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+class LayerTables(Tabular):
+    """For a mapping from a layer to a vector, to [rows, width], or to a list of [tokens, width]."""
+
+    def _tables(self) -> Tables:
+        norms = (place | {"norm": float(vector.norm())} for place, vector in _vectors(self))
+        return {"vectors": Tidy(place | {"vector": vector} for place, vector in _vectors(self)), "norms": Tidy(norms)}
+
+    def _frame(self, table: Tidy) -> "DataFrame":
+        """A vector takes a column for each dimension, named by its number. Its entries never become Python floats."""
+        rows = [dict(row) for row in table.rows]
+        vectors = [row.pop("vector") for row in rows if "vector" in row]
+        frame = super()._frame(Tidy(rows, ["layer"]))
+        return frame.join(type(frame)(torch.stack(vectors).numpy())) if vectors else frame
+
+    def _preview(self) -> tuple[str, Tidy]:
+        return repr(self), Tidy(_sizes(self))
+
+
+def _vectors(by_layer: Any) -> Iterator[tuple[dict[str, int], Tensor]]:
+    for layer, values in by_layer.items():
+        if isinstance(values, Tensor) and values.ndim == 1:
+            yield {"layer": layer}, values
+            continue
+        for row, own in enumerate(values):
+            if own.ndim == 1:
+                yield {"layer": layer, "row": row}, own
+            else:
+                yield from (({"layer": layer, "row": row, "position": n}, vector) for n, vector in enumerate(own))
+
+
+def _sizes(by_layer: Any) -> Iterator[dict[str, Any]]:
+    for layer, values in by_layer.items():
+        parts = [values] if isinstance(values, Tensor) else values
+        norms = torch.cat([torch.empty(0), *(part.norm(dim=-1).flatten() for part in parts)])
+        yield {"layer": layer, "vectors": len(norms), "mean norm": float(norms.mean()) if len(norms) else None}
