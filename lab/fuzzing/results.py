@@ -52,6 +52,10 @@ class Triple(BaseModel, Generic[R]):
         return ((name, getattr(self, name), getattr(self, f"{name}_reason")) for name in FIGURES)
 
 
+_MEANS = Triple[MacroMean]
+"""Pickle finds a generic model's class only if it was first named at the top of its module."""
+
+
 class Sweep(Triple[Rate]):
     """One kind of noise. Cells are named by their place in `cells`."""
 
