@@ -16,7 +16,6 @@ from lab.data.hook_names import layer_number, site_of
 from lab.errors import InputError, validated
 from lab.hooks.checks import finite, whole
 from lab.hooks.edits import Clamp, Positions, ProjectOut, Site, Steer
-from lab.hooks.layer_tables import LayerTables
 from lab.hooks.reads import Activations, ReadPoint
 from lab.hooks.tensor_files import read_tensors, write_tensors
 from lab.runs.folder import DIRECTION, write_file
@@ -43,7 +42,7 @@ class Provenance(BaseModel):
         return validated(cls, (named or {}) | fields)
 
 
-class Direction(Activations, LayerTables):
+class Direction(Activations):
     """`direction[layer]` is a float32 vector. Directions add, subtract, negate and scale, and never change."""
 
     __array_ufunc__ = None  # So that a NumPy number times a direction is a direction.

@@ -19,7 +19,7 @@ from lab.hooks.decoding import with_sampling
 from lab.hooks.edits import Edits, Site
 from lab.hooks.engine import Engine
 from lab.hooks.identity import Origin, describe
-from lab.hooks.inputs import Generation, Input, Inputs, for_each_prompt
+from lab.hooks.inputs import Generation, Generations, Input, Inputs, for_each_prompt
 from lab.hooks.interop import plain_model
 from lab.hooks.packed import Packed
 from lab.hooks.reads import Activations, Read, ReadPoint
@@ -123,7 +123,7 @@ class Model:
         layers: Sequence[int | str] | None = None,
         at: ReadPoint = "mean_response",
         site: Site = "residual",
-    ) -> list[Generation]:
+    ) -> Generations:
         """Greedy at temperature 0, and otherwise a draw from the whole softmax. A reply in a prompt is a prefill.
 
         With `layers`, each row also carries its activations, read during the same passes.
@@ -135,7 +135,7 @@ class Model:
             for_each_prompt(tokens, read.spans)
         rows = with_sampling(self._bind(tokens, edits, max_new_tokens), temperature, seed)
         replies = self._engine.generate(rows, max_new_tokens, self._stop_ids(), read)
-        return [
+        return Generations(
             Generation(
                 self._encoder.decode(ids),
                 ids,
@@ -145,7 +145,7 @@ class Model:
                 Activations({n: v.clone() for n, v in values.items()}, self.n_layers, read.site) if read else None,
             )
             for row, (ids, stopped, values) in zip(rows, replies, strict=True)
-        ]
+        )
 
     def usual_norms(
         self, prompts: Sequence[Input] | None = None, statistic: Literal["median", "mean"] = "median"

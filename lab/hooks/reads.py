@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lab.data.hook_names import layer_number
 from lab.errors import InputError
+from lab.hooks.layer_tables import LayerTables
 from lab.hooks.rows import Ints, Layout
 from lab.hooks.stream_edits import on
 from lab.hooks.tokens import Tokens
@@ -19,7 +20,7 @@ ReadPoint = Literal["end_of_system", "last_prompt", "mean_prompt", "mean_respons
 _OPEN = 2**62
 
 
-class Activations(Mapping[int, Any]):
+class Activations(Mapping[int, Any], LayerTables):
     """Float32 activations on the CPU, by layer or hook name. A negative layer counts from the model's end."""
 
     def __init__(self, by_layer: Mapping[int, Any], n_layers: int, site: str = "residual") -> None:

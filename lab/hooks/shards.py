@@ -14,7 +14,6 @@ from torch import Tensor
 
 from lab.errors import InputError, first_line
 from lab.hooks.edits import WeightNoise
-from lab.hooks.layer_tables import LayerTables
 from lab.hooks.reads import Activations, Read
 from lab.hooks.rows import Row, WeightChange
 from lab.progress import Progress
@@ -26,7 +25,7 @@ from lab.runs.tables import Tidy
 _MOST_BYTES, _MOST_ROWS = 2**26, 1000
 
 
-class StoredActivations(Activations, LayerTables):
+class StoredActivations(Activations):
     """Holds nothing in memory. `acts[layer]` reads one layer of every prompt, and `shards` a part at a time."""
 
     def __init__(self, folder: RunFolder) -> None:

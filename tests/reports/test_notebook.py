@@ -105,6 +105,12 @@ def test_half_a_character_stops_neither_the_display_nor_the_frame(model):
     assert ("a\\ud800" in Fragment(rows).text, rows.to_frame().text[0]) == (True, "a\\ud800")
 
 
+def test_what_the_model_generates_and_captures_shows_and_converts(model):
+    rows, acts = model.generate(["a", "b"], 2), model.capture(["a", "b"], [1])
+    assert "stopped" in shown(rows) and rows.to_frame().text.tolist() == [row.text for row in rows]
+    assert "mean norm" in shown(acts) and acts.to_frame().shape == (2, 2 + model.d_model)
+
+
 def test_a_replay_is_one_row(fuzzed, model):
     again = lab.replay(fuzzed, model=model)
     assert again.stored.id in shown(again) and again.to_frame().identical.tolist() == [True]
