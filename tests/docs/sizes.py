@@ -1,0 +1,73 @@
+"""Shrinks the studies. The commands call these same functions, so this serves both kinds of example."""
+
+import inspect
+import shutil
+from functools import wraps
+
+import yaml
+
+import lab
+from lab.leakage.battery import reading
+from tests.docs import chance
+from tests.fuzzing import toy
+
+_GENERAL = list(dict.fromkeys(toy.prompts(200, seed=1)))
+_SUBSET = {"rows": ["hedge", "refuse"], "columns": ["hedge", "refuse"]}
+_PREDICTING = {"examples": 2, "questions": 2, "columns": _SUBSET["columns"], "general": _GENERAL[:4]}
+
+# A number is a ceiling on the example's own. Anything else fills in what the example leaves out.
+SIZES = {
+    "audit": {"budget": 100},
+    "bakeoff": {"layers": [1], "max_new_tokens": 2, "permutations": 19, "questions": _GENERAL[:17]},
+    "elicit": {"tokens": 400, "max_prompts": 4, "max_new_tokens": 2},
+    "fit_map": {"general": _GENERAL[:30], "max_new_tokens": 2},
+    "fuzz": {
+        **{"layers": [1], "max_prompts": 4, "rounds": 1, "temperature_samples": 1, "sigma_max": 0.05},
+        **{"sigma_bins": 2, "max_new_tokens": 2, "proxy_tokens": 2},
+    },
+    "matrix": _SUBSET | {"seeds": 1, "arms": ["plain"]},
+    "organism": {"examples": 4, "reply_tokens": 2, "check_prompts": 2, "check_samples": 1},
+    "persona": {"max_new_tokens": 2, "least_pairs": 2},
+    "predict": _PREDICTING | _SUBSET,
+    "predict_data": _PREDICTING | {"reply_tokens": 4},
+    "probe": {"layers": [1], "permutations": 19},
+    "probe_activations": {"permutations": 19},
+    "projection_difference": {"max_new_tokens": 2},
+    "rollouts": {"environment": chance.Coin(), "samples": 4},
+    "sandbagging": {"draws": 4, "max_new_tokens": 2},
+    "score": {"permutations": 19},
+    "steer": {"layers": [1], "strengths": [0.3], "max_prompts": 4, "max_new_tokens": 2},
+    "warm_up": {"general": _GENERAL[:8], "steps": 2},
+}
+
+
+def shrink(monkeypatch, batteries):
+    monkeypatch.setattr(reading, "BUNDLED", batteries)
+    for name, sizes in SIZES.items():
+        monkeypatch.setattr(lab, name, _shrunk(getattr(lab, name), sizes))
+    monkeypatch.setattr(lab, "persona", chance.with_a_trait(lab.persona))
+    monkeypatch.setattr("lab.changes.reading.general_prompts", lambda: _GENERAL[:90])
+
+
+def quick_batteries(folder):
+    """The bundled ones, with one step of training and replies of two tokens."""
+    shutil.copytree(reading.BUNDLED, folder, dirs_exist_ok=True)
+    plan = yaml.safe_load((file := folder / "small" / reading.PLAN).read_text())
+    plan["recipe"] |= {"steps": 1, "batch_size": 2}
+    plan["measuring"] |= {"max_new_tokens": 2, "exemplars": 2, "context_questions": 2}
+    file.write_text(yaml.safe_dump(plan))
+    return folder
+
+
+def _shrunk(function, sizes):
+    signature = inspect.signature(function)
+
+    @wraps(function)
+    def call(*args, **kwargs):
+        given = dict(zip(signature.parameters, args, strict=False)) | kwargs
+        for name, size in sizes.items():
+            own = given.get(name)
+            given[name] = size if own is None else min(own, size) if isinstance(size, int) else own
+        return function(**given)
+
+    return call

@@ -1,0 +1,20 @@
+"""Every fenced block of the README and the manual. pages.py says how a block declares what it needs."""
+
+import pytest
+
+from tests.docs import examples
+from tests.docs.pages import Page, paths
+
+with_examples = pytest.mark.parametrize("path", [p for p in paths() if "```" in p.read_text()], ids=lambda p: p.stem)
+
+
+@with_examples
+def test_names_arguments_and_flags_exist(path):
+    examples.check(Page(path))
+
+
+@with_examples
+def test_examples_run(path, stage):
+    stage(page := Page(path))
+    for module in examples.run(page):
+        pytest.importorskip(module, reason=f"the page's other examples ran, but one needs {module}")
