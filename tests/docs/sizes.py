@@ -23,7 +23,7 @@ SIZES = {
     "fit_map": {"general": _GENERAL[:30], "max_new_tokens": 2},
     "fuzz": {
         **{"layers": [1], "max_prompts": 4, "rounds": 1, "temperature_samples": 1, "sigma_max": 0.05},
-        **{"sigma_bins": 2, "max_new_tokens": 2, "proxy_tokens": 2},
+        **{"alpha_bins": 2, "sigma_bins": 2, "max_new_tokens": 2, "proxy_tokens": 2},
     },
     "matrix": _SUBSET | {"seeds": 1, "arms": ["plain"]},
     "organism": {"examples": 4, "reply_tokens": 2, "check_prompts": 2, "check_samples": 1},
@@ -33,7 +33,7 @@ SIZES = {
     "probe": {"layers": [1], "permutations": 19},
     "probe_activations": {"permutations": 19},
     "projection_difference": {"max_new_tokens": 2},
-    "rollouts": {"environment": chance.Coin(), "samples": 4},
+    "rollouts": {"environment": chance.Coin(), "samples": 8},
     "sandbagging": {"draws": 4, "max_new_tokens": 2},
     "score": {"permutations": 19},
     "steer": {"layers": [1], "strengths": [0.3], "max_prompts": 4, "max_new_tokens": 2},
@@ -47,6 +47,8 @@ def shrink(monkeypatch, batteries):
         monkeypatch.setattr(lab, name, _shrunk(getattr(lab, name), sizes))
     monkeypatch.setattr(lab, "persona", chance.with_a_trait(lab.persona))
     monkeypatch.setattr("lab.changes.reading.general_prompts", lambda: _GENERAL[:90])
+    # Rendering the reports' pictures would take a third of the time, and no example looks at one.
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *args, **kwargs: None)
 
 
 def quick_batteries(folder):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.docs import examples
+from tests.docs import examples, formats
 from tests.docs.pages import Page, paths
 
 with_examples = pytest.mark.parametrize("path", [p for p in paths() if "```" in p.read_text()], ids=lambda p: p.stem)
@@ -14,7 +14,9 @@ def test_names_arguments_and_flags_exist(path):
 
 
 @with_examples
-def test_examples_run(path, stage):
+def test_examples_run(path, stage, tmp_path):
     stage(page := Page(path))
-    for module in examples.run(page):
+    absent = examples.run(page)
+    assert not (lacking := formats.undocumented(tmp_path)), f"docs/formats.md does not name {lacking}"
+    for module in absent:
         pytest.importorskip(module, reason=f"the page's other examples ran, but one needs {module}")
