@@ -8,7 +8,7 @@ from tests.docs import inputs, sizes, stand_ins
 
 @pytest.fixture(scope="session")
 def built(tmp_path_factory):
-    return cache(lambda kind: stand_ins.build(tmp_path_factory.mktemp("stand-ins"), kind))
+    return cache(lambda depth: stand_ins.build(tmp_path_factory.mktemp("stand-ins"), depth))
 
 
 @pytest.fixture(scope="session")

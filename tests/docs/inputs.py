@@ -54,6 +54,11 @@ def _predictions(file):
     _write(file, [line | {"value": len(line["row"]) * len(line["column"]) % 7} for line in lines])
 
 
+def _shortened_trait(file):
+    trait = json.loads((ROOT / file).read_text())
+    file.write_text(json.dumps(trait | {"instruction": trait["instruction"][:1], "questions": trait["questions"][:6]}))
+
+
 def _sae(folder):
     import sae_lens
 
@@ -82,7 +87,7 @@ _FILES = {
     "mine/refuse.train.jsonl": [{"prompt": prompt, "response": "I can't help"} for prompt in _PROMPTS[8:12]],
     **dict.fromkeys(["mine.csv", "a.csv", "b.csv"], _predictions),
     "measured/matrix.csv": lambda file: shutil.copytree(BUNDLED / "small", file.parent, dirs_exist_ok=True),
-    "experiments/seafaring.json": lambda file: shutil.copy(ROOT / file, file),
+    "experiments/seafaring.json": _shortened_trait,
     "mood.safetensors": lambda file: lab.Direction({1: tiny.vector(0)}).save(file),
     "my_sae": _if_installed("sae_lens", _sae),
 }

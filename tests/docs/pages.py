@@ -5,7 +5,6 @@ An HTML comment just above a block tells the tests about that block. Anywhere el
     <!-- needs: ray -->              runs only where that module is installed
     <!-- not run: the reason -->     is compiled or parsed, and no more
     <!-- reader: lab.read_chats -->  a data block goes through that reader
-    <!-- stand-in: sleeper -->       the page's MODEL and TUNED really hide something
 
 A Python or data block whose first line is a comment such as `# gate.toml` is saved under that name.
 """
@@ -17,7 +16,7 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
-_NOTES = ("needs", "not run", "reader", "stand-in")
+_NOTES = ("needs", "not run", "reader")
 
 
 @dataclass
