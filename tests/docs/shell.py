@@ -19,7 +19,7 @@ from lab.cli.main import _app, main
 from tests.docs.pages import ROOT
 
 # They would install something or take hours, so no test runs them.
-_ONLY_CHECKED = ("make", "pip", "python -m", "lab demo")
+_ONLY_CHECKED = ("make", "pip", "pytest", "python -m", "lab demo")
 
 
 def commands(text):
@@ -47,6 +47,8 @@ def check(text):
             extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
             for extra in ",".join(re.findall(r"(?:\.|whitebox-lab)\[(.+?)\]", " ".join(words))).split(","):
                 assert extra in ("", *extras), f"there is no extra {extra}"
+        elif words[0] == "pytest":
+            assert all((ROOT / word).exists() for word in words if word.startswith("tests/")), "there is no such test"
         elif words[:2] == ["python", "-m"]:
             assert find_spec(words[2]), f"there is no module {words[2]}"
 

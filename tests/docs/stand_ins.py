@@ -9,8 +9,7 @@ from peft import LoraConfig, get_peft_model
 
 from tests import tiny
 
-SHALLOW, DEEP = 2, 13
-"""The examples name layers up to 12. Those that name none run much faster on two."""
+_LAYERS = re.compile(r"(?:layers?\W{1,3}|blocks\.)(\d+(?:[,-] ?\d+)*)")
 _PLACEHOLDER = re.compile(r"\b(?:MODEL|TUNED|ADAPTER(?:_[A-Z])?)\b")
 _HUB_NAME = re.compile(r"\b(?:sentence-transformers/[\w.-]*\w|[\w-]+/[\w.-]*-\d[\d.]*[bBmM]\b(?:[\w.-]*\w)?)")
 
@@ -33,7 +32,8 @@ def put(page, built):
         users = [b for b in page.blocks if pattern.search(b.text)]
         users += [b for b in page.blocks if b.language == "python" and any(u.language == "python" for u in users)]
         text = "".join(block.text for block in users)
-        depth = DEEP if re.search(r"layer|\b12\b", text) else SHALLOW
+        # No deeper than its examples need, since the time goes with the depth.
+        depth = 1 + max([1, *map(int, re.findall(r"\d+", " ".join(_LAYERS.findall(text))))])
         for name in set(pattern.findall(text)):
             shutil.copytree(built(depth) / ("MODEL" if "/" in name else name), name)
 

@@ -26,6 +26,7 @@ def page(tmp_path, monkeypatch):
         ("sh", "make tset", "no target"),
         ("sh", 'pip install ".[judge,jduge]"', "no extra jduge"),
         ("sh", "python -m experiments.nothing", "no module"),
+        ("sh", "pytest tests/test_nothing.py", "no such test"),
         ("sh", "if true; then", "syntax error"),
         ("python", "lab.lode('MODEL')", "no attribute"),
         ("python", "lab.load('MODEL', precision=16)", "precision"),
