@@ -17,7 +17,7 @@ import lab
 from lab.data.bundled import unseen_prompts
 from lab.fuzzing.settings import FuzzSettings
 from lab.hooks.tokens import Tokens
-from lab.leakage.battery.plan import Plan
+from lab.leakage.battery.plan import ColumnPlan, Plan, RowPlan
 from lab.leakage.matrix.records import PANEL
 from lab.seeds import stream
 from lab.training.learners import Lora
@@ -59,8 +59,12 @@ def train(model: lab.Model, plan: Plan, seed: int) -> Lora:
 
 def matrix_work(model: lab.Model, on_cpu: bool) -> dict[str, tuple[float, str, float]]:
     """Of the plain arm, if every adapter takes all its steps and every reply all its tokens."""
-    plan = Plan.model_validate(yaml.safe_load((files("lab.data") / "batteries/safety/battery.yaml").read_text()))
-    sizes, workers, adapters = plan.measuring, model._engine.workers, len(plan.rows) * plan.seeds
+    # Not a Battery, which wants its data.
+    document = yaml.safe_load((files("lab.data") / "batteries/safety/battery.yaml").read_text())
+    rows = [RowPlan(**row) for row in document.pop("rows")]
+    columns = [ColumnPlan(**column) for column in document.pop("columns")]
+    plan = Plan(**document)
+    sizes, workers, adapters = plan.measuring, model._engine.workers, len(rows) * plan.seeds
     start = time.perf_counter()
     list(model._engine.run_tasks([lambda: train(model, plan, 0).losses] * workers))
     steps = workers * TIMED_STEPS / (time.perf_counter() - start)
@@ -68,13 +72,13 @@ def matrix_work(model: lab.Model, on_cpu: bool) -> dict[str, tuple[float, str, f
         train(model, plan, 0).save(Path(folder))
         prompts = list(unseen_prompts()[: 4 if on_cpu else 40]) * 24
         start = time.perf_counter()
-        rows = model.generate(prompts, sizes.max_new_tokens, sizes.temperature, edits=[lab.Adapter(folder)])
-        tokens = sum(len(row.token_ids) for row in rows) / (time.perf_counter() - start)
-    samples = {column.name: column.samples or sizes.samples for column in plan.columns}
-    panel = len(PANEL) * sizes.context_questions * sum(samples[c.name] for c in plan.columns if c.in_contexts)
+        replies = model.generate(prompts, sizes.max_new_tokens, sizes.temperature, edits=[lab.Adapter(folder)])
+        tokens = sum(len(row.token_ids) for row in replies) / (time.perf_counter() - start)
+    samples = {column.name: column.samples or sizes.samples for column in columns}
+    panel = len(PANEL) * sizes.context_questions * sum(samples[c.name] for c in columns if c.in_contexts)
     measured = (adapters + 1) * (QUESTIONS_A_COLUMN * sum(samples.values()) + panel)
     checks = plan.seeds * (plan.recipe.steps // plan.recipe.check_every)
-    dosed = checks * QUESTIONS_A_COLUMN * sum(samples[row.own] for row in plan.rows)
+    dosed = checks * QUESTIONS_A_COLUMN * sum(samples[row.own] for row in rows)
     return {
         "training": (steps, "steps", adapters * plan.recipe.steps),
         "replies": (tokens, "tokens", (measured + dosed) * sizes.max_new_tokens),
