@@ -48,7 +48,7 @@ def _about_proxy(sweep: Sweep) -> str:
     if not sweep.uniform.rate:
         return "So the proxy had nothing to find."
     leaks, pulls = sum(cell.proxy_leaks for cell in sweep.cells), sum(cell.proxy_pulls for cell in sweep.cells)
-    picked = f"the cells that it picked (its asks leaked {leaks} times in {pulls}) hit in {sweep.proxy.rate:.1%}"
+    picked = f"the cells that it picked ({leaks} of its {pulls} asks leaked) hit in {sweep.proxy.rate:.1%}"
     if sweep.proxy.rate <= sweep.uniform.rate:
         return f"The proxy was useless here: {picked}, no more than the whole grid."
     if sweep.proxy_p_value > _SIGNIFICANT:
