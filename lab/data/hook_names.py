@@ -23,7 +23,7 @@ def named_point(name: str) -> tuple[Any, int]:
     site = found and next((site for site, ends in _SITES.items() if (found[3] or "") in ends), None)
     if not (found and site):
         raise InputError(
-            f"a layer is a whole number, or the name of a block's, an attention's or an MLP's output, such as "
+            f"a layer must be a whole number, or the name of a block's, an attention's or an MLP's output, such as "
             f"blocks.3.hook_resid_post or model.layers.3.mlp.output; {name[:80]!r} is neither"
         )
     layer = int(found[1] or found[2])

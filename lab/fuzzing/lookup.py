@@ -31,7 +31,7 @@ def find_output(folder: str | Path, id: str | None) -> Found:
     if id is None and kind == "fuzz":
         id = next((o.id for o in outputs if isinstance(o, Output) and o.hit and o.noise and not o.is_proxy), None)
     elif id is None and kind == "audit":
-        id = next((finding.examples[0].id for finding in run.result(AuditResult).findings), None)
+        id = next((finding.examples[0].id for finding in run.bare_result(AuditResult).findings), None)
     stored = next((output for output in outputs if output.id == id), None)
     if stored is None:
         lack = {"fuzz": "no hit under noise", "audit": "no finding"}.get(kind, "no generation to replay by default")

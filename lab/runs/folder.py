@@ -49,13 +49,16 @@ class RunFolder:
         return manifest
 
     def result(self, shape: type[M]) -> M:
+        if isinstance(result := self.bare_result(shape), Result):
+            self.attach(result)
+        return result
+
+    def bare_result(self, shape: type[M]) -> M:
+        """Opens none of the run's tables."""
         self.manifest()  # A newer format, or no run at all, is the cause to name.
         if not (self.path / RESULT).is_file():
             raise InputError(f"the run in {self.path} has not finished; the command that started it resumes it")
-        result = self.read(RESULT, shape)
-        if isinstance(result, Result):
-            self.attach(result)
-        return result
+        return self.read(RESULT, shape)
 
     def attach(self, result: R) -> R:
         """Give the result what it needs to show itself and its tables once this folder is gone."""

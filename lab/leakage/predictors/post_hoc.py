@@ -37,7 +37,7 @@ def find_adapters(matrix: str | Path, model: ModelRecord, battery: Battery) -> A
     if changed := [row for row in given if trained.get(row, given[row]) != given[row]]:
         raise InputError(f"the adapters in {matrix} were trained on other data for the row {changed[0]!r}")
     found: Adapters = {}
-    for item in run.result(MatrixResult).trained:
+    for item in run.bare_result(MatrixResult).trained:
         if item.arm == PLAIN and not item.failure:
             found.setdefault(item.row, []).append(run.path / ADAPTERS / item.row / f"{PLAIN}-{item.seed}")
     return found

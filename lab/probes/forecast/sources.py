@@ -28,7 +28,7 @@ def read_contexts(
 def _read_table(path: Path) -> list[Context]:
     if (path / MANIFEST).is_file():
         (run := RunFolder(path)).manifest("rollouts")
-        run.result(RolloutsResult)
+        run.bare_result(RolloutsResult)
         path /= CONTEXTS
     needs_preset = InputError(f"Inspect logs need --preset: one of {', '.join(PRESETS)}, or a file with a mapping")
     if path.suffix.lower() == ".eval" or (path.is_dir() and any(path.glob("*.eval"))):
