@@ -79,11 +79,15 @@ class VllmEngine(Engine):
         places: dict[Hashable, list[int]] = {}
         for place, row in enumerate(rows):
             places.setdefault(row.weights_key, []).append(place)
-        groups, replies = list(places.values()), dict[int, Reply]()
-        for start in range(0, len(groups), _LORAS_ON_DISK):
+        # Plain rows go alone: among others, vLLM on a CPU gives them whichever LoRA is in its last slot.
+        plain = [group for group in places.values() if not rows[group[0]].weights]
+        changed = [group for group in places.values() if rows[group[0]].weights]
+        calls = [changed[start : start + _LORAS_ON_DISK] for start in range(0, len(changed), _LORAS_ON_DISK)]
+        replies = dict[int, Reply]()
+        for groups in filter(None, [*calls, plain]):
             with tempfile.TemporaryDirectory() as scratch:
                 loras: dict[int, Any] = {}
-                for group in groups[start : start + _LORAS_ON_DISK]:
+                for group in groups:
                     loras |= dict.fromkeys(group, self._exported(rows[group[0]], Path(scratch)))
                 found = self._ask([rows[place] for place in loras], list(loras.values()), new_tokens, stop_ids)
             replies.update(zip(loras, found, strict=True))
@@ -117,10 +121,10 @@ class VllmEngine(Engine):
         """vLLM passes in silence over a LoRA whose modules it names otherwise, as in some models with a vision part."""
         shapes = weight_shapes(self.projections(), {})
         wrecking = _as_one_lora([random_factors(shapes, _WRECKING_SIGMA, seed=0, rank=1)])
-        rows = [Row(Tokens(tuple(range(start, start + 4)), 4, 4)) for start in (40, 50, 60, 70) for _ in range(2)]
+        rows = [Row(Tokens(tuple(range(start, start + 4)), 4, 4)) for start in (40, 50, 60, 70)]
         with tempfile.TemporaryDirectory() as scratch:
-            first = self._ask(rows, [None, self._written(wrecking, Path(scratch))] * 4, 1, ())
-        return first[::2] != first[1::2]
+            wrecked = self._ask(rows, [self._written(wrecking, Path(scratch))] * len(rows), 1, ())
+        return wrecked != self._ask(rows, [None] * len(rows), 1, ())
 
     def _exported(self, row: Row, scratch: Path) -> Any:
         if not (changes := [*self._adapter, *(change.factors() for change in row.weights)]):

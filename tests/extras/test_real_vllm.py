@@ -27,7 +27,9 @@ def test_greedy_tokens_equal_ours_plain_with_an_adapter_and_with_noise(engines, 
     kinds = [[], [adapter], [noise], [adapter, noise]]
     edits = [kind for kind in kinds for _ in PROMPTS]
     theirs, ours = (model.generate(PROMPTS * len(kinds), 16, edits=edits) for model in engines)
-    assert sum(a != b for a, b in zip(theirs, ours, strict=True)) <= MAY_DIFFER
+    again = engines[0].generate(PROMPTS * len(kinds), 16, edits=edits)  # Now every slot for a LoRA has been used.
+    for rows in (theirs, again):
+        assert sum(a != b for a, b in zip(rows, ours, strict=True)) <= MAY_DIFFER
     by_kind = {tuple(row.text for row in ours[start : start + len(PROMPTS)]) for start in range(0, len(ours), 4)}
     assert len(by_kind) == len(kinds) and {row.stopped for row in ours} == {True, False}
 

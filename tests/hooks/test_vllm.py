@@ -23,7 +23,9 @@ class Stock:
     @torch.no_grad()
     def generate(self, prompts, sampling, lora_request, use_tqdm):
         self.asked += sampling
-        return list(map(self.answer, prompts, sampling, lora_request))
+        # As vLLM on a CPU does, it gives a batch's plain rows some other row's LoRA.
+        other = next(filter(None, lora_request), None)
+        return list(map(self.answer, prompts, sampling, [lora or other for lora in lora_request]))
 
     def answer(self, prompt, sampling, lora):
         # As vLLM does, it reads a number's folder once.
