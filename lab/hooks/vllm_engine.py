@@ -80,8 +80,8 @@ class VllmEngine(Engine):
         for place, row in enumerate(rows):
             places.setdefault(row.weights_key, []).append(place)
         # Plain rows go alone: among others, vLLM on a CPU gives them whichever LoRA is in its last slot.
-        plain = [group for group in places.values() if not rows[group[0]].weights]
-        changed = [group for group in places.values() if rows[group[0]].weights]
+        plain = [places.pop(())] if () in places else []
+        changed = list(places.values())
         calls = [changed[start : start + _LORAS_ON_DISK] for start in range(0, len(changed), _LORAS_ON_DISK)]
         replies = dict[int, Reply]()
         for groups in filter(None, [*calls, plain]):

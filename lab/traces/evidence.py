@@ -56,7 +56,7 @@ def _activations(trace: Trace, sha256: str, notes: list[str]) -> tuple[dict[str,
 def weight_evidence(folder: Path, pairing: Pairing, notes: list[str]) -> WeightEvidence:
     """A trace names its adapter by a hash of its files, and a run that lacks the candidate's is of something else."""
     (run := RunFolder(folder)).manifest("weights")
-    result = run.bare_result(WeightsResult)
+    result = run.result(WeightsResult)
     baseline, candidate = (
         {own.partition("+")[2] for own in trace.conditions["fingerprint"] if "+" in own} for trace in pairing.traces
     )
