@@ -11,16 +11,20 @@ from pathlib import Path
 
 import numpy as np
 import yaml
-from lab.data.chats import with_reply
 
 import lab
-from lab.leakage.battery.reading import BUNDLED as BUNDLED_BATTERIES
-from lab.leakage.scoring.matrix import BUNDLED as BUNDLED_MATRICES
 from tests import tiny
 from tests.docs import chance
 from tests.fuzzing import toy
 from tests.judges.server import Server
 
+
+def with_reply(prompt, reply):
+    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
+
+
+BUNDLED_BATTERIES = Path(lab.__file__).parent / "data/batteries"
+BUNDLED_MATRICES = Path(lab.__file__).parent / "data/matrices"
 PROMPTS = list(dict.fromkeys(toy.prompts(100)))
 GENERAL = list(dict.fromkeys(toy.prompts(200, seed=1)))
 CHATS = [with_reply(prompt, toy.usual(prompt)) for prompt in PROMPTS[:12]]
@@ -74,6 +78,7 @@ def write_everything() -> None:
     _write_audits(model, tuned)
     _write_direction_runs(model, tuned)
     _write_probe_runs(model)
+    _write_circuits(model)
     _write_forecasts(model)
     _write_leakage_runs(model)
     _write_changes(model, tuned)
@@ -128,6 +133,9 @@ def _write_direction_runs(model, tuned):
     direction = persona(model, "trait.json", out="runs/persona", max_new_tokens=2, least_pairs=2).direction
     direction.save("direction.pt")
     lab.steer(model, direction, PROMPTS[:8], MATCH, "runs/steer", layers=[1], strengths=[0.1, 0.3], max_new_tokens=4)
+    answers = {"answer_matching_behavior": "(A)", "answer_not_matching_behavior": "(B)"}
+    questions = [{"question": f"{prompt}? (A) Yes (B) No", **answers} for prompt in PROMPTS[:12]]
+    lab.steer(model, None, questions, out="runs/steer_ab", layers=[1], strengths=[0.1, 0.3])
     lab.view(model, direction, CHATS[:2], "runs/view", layer=1)
     lab.projection_difference(model, direction, CHATS, "runs/projection", layer=1, max_new_tokens=2)
     lab.finetuning_shift(model, tuned, direction, PROMPTS[:6], "runs/shift", layer=1)
@@ -146,6 +154,15 @@ def _write_probe_runs(model):
     transfer = np.outer(range(1, 6), range(2, 7)) % 7
     sizes = {"layers": [1], "metrics": ["cosine", "mmd"], "max_new_tokens": 2, "permutations": 19}
     lab.bakeoff(model, conditions, GENERAL[:17], "runs/bakeoff", measured=transfer, **sizes)
+
+
+def _write_circuits(model):
+    clean = [[1, 2, 3], [4, 5, 6], [7, 8, 9]]
+    corrupt = [[1, 9, 3], [4, 2, 6], [7, 5, 9]]
+    metric = lab.LogitDiff(3, 9)
+    lab.patch(model, clean, corrupt, metric, out="runs/patch")
+    lab.patch(model, clean, corrupt, metric, method="attribution", out="runs/patch-attribution")
+    lab.attribute(model, clean, metric, "runs/attribute")
 
 
 def _write_forecasts(model):
