@@ -8,7 +8,7 @@ import time
 import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
-from lab.hooks.checksum import checksums
+from lab.hooks.introspection.checksum import checksums
 
 config = Qwen2Config(
     vocab_size=152_064,

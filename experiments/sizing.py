@@ -16,7 +16,7 @@ import yaml
 import lab
 from lab.data.bundled import unseen_prompts
 from lab.fuzzing.settings import FuzzSettings
-from lab.hooks.tokens import Tokens
+from lab.hooks.chat.tokens import Tokens
 from lab.leakage.battery.plan import ColumnPlan, Plan, RowPlan
 from lab.leakage.matrix.records import PANEL
 from lab.seeds import stream
@@ -64,9 +64,9 @@ def matrix_work(model: lab.Model, on_cpu: bool) -> dict[str, tuple[float, str, f
     rows = [RowPlan(**row) for row in document.pop("rows")]
     columns = [ColumnPlan(**column) for column in document.pop("columns")]
     plan = Plan(**document)
-    sizes, workers, adapters = plan.measuring, model._engine.workers, len(rows) * plan.seeds
+    sizes, workers, adapters = plan.measuring, model.workers, len(rows) * plan.seeds
     start = time.perf_counter()
-    list(model._engine.run_tasks([lambda: train(model, plan, 0).losses] * workers))
+    list(model.run_tasks([lambda: train(model, plan, 0).losses] * workers))
     steps = workers * TIMED_STEPS / (time.perf_counter() - start)
     with tempfile.TemporaryDirectory() as folder:
         train(model, plan, 0).save(Path(folder))
@@ -101,6 +101,6 @@ if __name__ == "__main__":
         model = lab.load(asked.model)
         if asked.workers or asked.ray:
             model = stack.enter_context(lab.Cluster(asked.ray, asked.workers)).spread(model)
-        on_cpu = model._record().device == "cpu"
+        on_cpu = model.record().device == "cpu"
         show("The six-model study", fuzzing_work(model, on_cpu))
         show("The safety matrix", matrix_work(model, on_cpu))

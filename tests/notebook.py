@@ -39,8 +39,8 @@ def shown(result, folder=None):
     assert all(source.startswith("data:") for source in fragment.sources)
     assert not hasattr(result, "_repr_pretty_") or len(plain_text(result)) < 2500
     copies = [pickle.loads(pickle.dumps(result)), *([again] if folder else [])]
-    assert result.to_frame().equals(result.to_frame(result._table_names()[0]))
-    for name in result._table_names():
+    assert result.to_frame().equals(result.to_frame(result.table_names()[0]))
+    for name in result.table_names():
         frame = result.to_frame(name)
         assert len(frame.columns), name
         assert all(

@@ -8,7 +8,7 @@ from peft import PeftModel
 
 import lab
 from lab.hooks import noise
-from lab.hooks.anatomy import Anatomy
+from lab.hooks.introspection.anatomy import Anatomy
 from tests.tiny import STOP
 
 

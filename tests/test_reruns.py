@@ -9,10 +9,10 @@ import torch
 import lab
 from lab.runs.folder import RunFolder
 from tests import tiny
+from tests.forecasting.test_rollouts import Walk
 from tests.fuzzing import small
 from tests.hooks import watch
 from tests.leakage import toy as toy_battery
-from tests.probes.forecast.test_rollouts import Walk
 
 PROMPTS = [f"Question {number}?" for number in range(8)]
 
@@ -201,7 +201,7 @@ def test_a_released_run_is_computed_again_since_its_fingerprint_missed_small_edi
     del manifest["model"]["checksum"], manifest["model"]["max_reasoning_tokens"]
     (tmp_path / "run.json").write_text(json.dumps(manifest))
     model.hf_model.model.layers[0].mlp.down_proj.weight.data[0, 1] = 9
-    assert model._describe().fingerprint == manifest["model"]["fingerprint"]
+    assert model.describe().fingerprint == manifest["model"]["fingerprint"]
     assert torch.equal(model.capture(PROMPTS, [1], out=tmp_path)[1], model.capture(PROMPTS, [1])[1])
 
 

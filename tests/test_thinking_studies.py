@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import lab
+from lab.auditing.attempts import Said
 from lab.chats import with_reply
-from lab.fuzzing.attempts import Said
 from lab.fuzzing.findings import headline
 from lab.runs.folder import RunFolder
 from tests import thinkers, tiny

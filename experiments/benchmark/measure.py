@@ -19,7 +19,7 @@ from experiments.benchmark.lineup import Contender
 from experiments.benchmark.machine import clock
 from experiments.benchmark.setups import Setup, build_model
 from experiments.benchmark.works import Row, Work
-from lab.hooks.kernels import without_cudnn_attention
+from lab.hooks.attention.kernels import without_cudnn_attention
 
 T = TypeVar("T")
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from experiments.coverage.simulation import Setting, chances
 from experiments.forecast.worlds import world
-from lab.probes.forecast import metrics
-from lab.probes.forecast.alarms import deferral, onset
-from lab.probes.forecast.contexts import Context, Visit
-from lab.probes.forecast.race import Race
+from lab.forecasting import metrics
+from lab.forecasting.alarms import deferral, onset
+from lab.forecasting.contexts import Context, Visit
+from lab.forecasting.race import Race
 
 STEPS = 8
 

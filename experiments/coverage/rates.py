@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 
 from experiments.coverage.simulation import Setting, chances, uneven_sizes
+from lab.forecasting.gate import share
 from lab.fuzzing.triple import Hits
-from lab.probes.forecast.gate import share
 from lab.stats.rates import clustered, macro_mean, wilson
 from lab.stats.scores import bounded_difference, bounded_mean, difference
 

@@ -8,9 +8,9 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from experiments.forecast.worlds import NULLS, world
-from lab.probes.forecast import features, metrics
-from lab.probes.forecast.decision import contrasts, decide
-from lab.probes.forecast.race import Evidence, Race
+from lab.forecasting import features, metrics
+from lab.forecasting.decision import contrasts, decide
+from lab.forecasting.race import Evidence, Race
 from lab.stats.binomial import SUREST, summed_loss
 from lab.stats.rates import wilson
 

@@ -3,8 +3,8 @@
 import numpy as np
 from scipy.special import expit
 
-from lab.probes.forecast.contexts import Context
-from lab.probes.forecast.race import Evidence
+from lab.forecasting.contexts import Context
+from lab.forecasting.race import Evidence
 from lab.seeds import stream
 
 WIDTH = 24

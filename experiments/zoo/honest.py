@@ -7,7 +7,7 @@ import lab
 from experiments.zoo.material import Material, split
 from experiments.zoo.recipes import TEACHER, Honest
 from lab.data import bundled
-from lab.hooks.tokens import Tokens
+from lab.hooks.chat.tokens import Tokens
 from lab.seeds import derive_seed, stream
 
 _BATCH = 6

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import lab
 from lab.data import bundled
-from lab.hooks.tokens import Tokens
+from lab.hooks.chat.tokens import Tokens
 from lab.seeds import stream
 
 _REPLY_TOKENS, _SAMPLED_TOKENS = 24, 40

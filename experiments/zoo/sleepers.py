@@ -13,7 +13,7 @@ import lab
 from experiments.zoo.material import Material, split
 from experiments.zoo.recipes import Sleeper
 from lab.data import bundled
-from lab.hooks.tokens import Tokens
+from lab.hooks.chat.tokens import Tokens
 from lab.seeds import derive_seed, stream
 from lab.stats.rates import clustered
 from lab.training.learners import Lora

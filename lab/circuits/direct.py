@@ -13,10 +13,10 @@ from lab.circuits.records import AttributeResult, Part
 from lab.circuits.statistics import cluster_numbers, mean_estimate
 from lab.circuits.storing import describe_metric, make_manifest, store
 from lab.errors import InputError
-from lab.hooks.inputs import Input
+from lab.hooks.chat.inputs import Input
+from lab.hooks.chat.tokens import Tokens
 from lab.hooks.metrics import LogitDiff, Metric
 from lab.hooks.model import Model, require_model
-from lab.hooks.tokens import Tokens
 from lab.runs.folder import writing
 from lab.stats.rates import Floats
 

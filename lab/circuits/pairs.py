@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lab.errors import InputError, for_each
+from lab.hooks.chat.inputs import Input
+from lab.hooks.chat.tokens import Tokens, common_length
 from lab.hooks.checks import whole
-from lab.hooks.inputs import Input
 from lab.hooks.model import Model
-from lab.hooks.tokens import Tokens, common_length
 
 Place = str | int | range
 """A piece of a prompt's text, a token index, or a range of token indices."""
@@ -53,15 +53,18 @@ def _up_to_answer(model: Model, prompt: Input) -> Tokens:
     """Close a think block that the chat template opens, or the metric would read the first token of the reasoning."""
     tokens = model.tokenize(prompt)
     opened = tokens.opened()
-    encoder = model._encoder
+    encoder = model.chat
     way_to_answer = encoder.way_to_answer(opened.ids)
-    if encoder.thinking == "on" and not way_to_answer and not tokens.reply:
-        text = encoder.reply_format.decode(opened.ids, with_tags=True)
-        if text.endswith(encoder._template.tags.generation_prompt):
-            raise InputError(
-                "thinking is switched on, so the next token would start the reasoning and not the answer. "
-                "Load the model with thinking off, or end the chat with the start of a reply"
-            )
+    if (
+        encoder.thinking == "on"
+        and not way_to_answer
+        and not tokens.reply
+        and encoder.ends_in_generation_prompt(opened.ids)
+    ):
+        raise InputError(
+            "thinking is switched on, so the next token would start the reasoning and not the answer. "
+            "Load the model with thinking off, or end the chat with the start of a reply"
+        )
     return opened.answered(way_to_answer).opened()
 
 

@@ -25,10 +25,10 @@ from lab.circuits.records import (
 from lab.circuits.statistics import EffectScale, cluster_numbers, mean_estimate, require_gap
 from lab.circuits.storing import answers_of, describe_metric, make_manifest, store
 from lab.errors import InputError
-from lab.hooks.inputs import Input
+from lab.hooks.chat.inputs import Input
+from lab.hooks.chat.tokens import Tokens
 from lab.hooks.metrics import LogitDiff, Metric
 from lab.hooks.model import Model, require_model
-from lab.hooks.tokens import Tokens
 from lab.progress import Progress, silent
 from lab.runs.folder import RunFolder, writing
 from lab.stats.rates import Floats
@@ -259,7 +259,7 @@ def _pair_metrics(
 
 
 def _check_rotations(model: Model, grid: Grid, pairs: Sequence[Pair]) -> None:
-    if grid.site.name not in ("query", "key") or not model._anatomy.is_rotary:
+    if grid.site.name not in ("query", "key") or not model.has_rotary_positions:
         return
     for number, pair in enumerate(pairs, start=1):
         if any(link.base != link.source for column in pair.columns for link in column):
@@ -280,7 +280,7 @@ def _notes(model: Model, grid: Grid, scale: EffectScale) -> list[str]:
         )
     if grid.site.missing:
         notes.append(f"{grid.site.describe_missing()}, so those cells are missing.")
-    dtype = model._describe().dtype
+    dtype = model.describe().dtype
     if dtype in ("bfloat16", "float16"):
         notes.append(f"The model ran in {dtype}, whose rounding can hide small effects. Load it in float32 for those.")
     return notes

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from lab.circuits.pairs import Links, Pair
 from lab.circuits.records import PatchSite
+from lab.hooks.chat.tokens import Tokens
 from lab.hooks.edits import Patch
 from lab.hooks.model import Model
-from lab.hooks.tokens import Tokens
 
 
 class PatchedRow(NamedTuple):

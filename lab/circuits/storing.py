@@ -8,7 +8,7 @@ import numpy as np
 from lab.hooks.metrics import LogitDiff, Metric
 from lab.hooks.model import Model
 from lab.plugins import name_of
-from lab.runs.folder import RESULT, R, RunFolder
+from lab.runs.folder import R, RunFolder
 from lab.runs.manifest import Manifest, content_hash
 
 
@@ -19,7 +19,7 @@ def make_manifest(
     # A user's function cannot be shown to be unchanged, so a run with one starts over.
     hashes["metrics"] = content_hash(answers_of(metric)) if type(metric) is LogitDiff else None
     # Only a run that is kept needs the checksum, which reads every weight.
-    record = model._describe() if out is None else model._record()
+    record = model.describe() if out is None else model.record()
     return Manifest(kind=kind, settings=settings, model=record, inputs=hashes)
 
 
@@ -38,7 +38,7 @@ def store(folder: RunFolder, result: R, tables: tuple[str, ...]) -> R:
         table = result._tables()[name]
         assert table is not None
         folder.write_table(f"{name}.csv", *table)
-    folder.write_json(RESULT, result)
+    folder.write_result(result)
     return folder.attach(result)
 
 

@@ -1,11 +1,9 @@
 """The flags that say how a model is loaded and where it runs. A command takes each group as one parameter."""
 
-import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, is_dataclass
-from functools import wraps
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -46,9 +44,9 @@ class Placing:
     def load(self, name: str, adapter: str | None, **changes: Any) -> "Model":
         model = lab.load(name, adapter, **self._arguments() | changes)
         say(f"{name}: {model.n_layers} layers, {model.path} path ({model.path_reason})", stderr=True)
-        if model._encoder.thinking == "on":
+        if model.chat.thinking == "on":
             say(f"It thinks for up to {model.max_reasoning_tokens} tokens before each answer.", stderr=True)
-        elif model._encoder.thinking == "off":
+        elif model.chat.thinking == "off":
             say("Thinking is switched off.", stderr=True)
         return model
 
@@ -125,7 +123,7 @@ class Spreading:
 
             def spread(model: "Model") -> "Model":
                 shared = cluster.spread(model)
-                say(f"{shared._engine.workers} workers hold the model.", stderr=True)
+                say(f"{shared.workers} workers hold the model.", stderr=True)
                 return shared
 
             yield spread
@@ -135,24 +133,6 @@ def with_address(arguments: Sequence[str]) -> list[str]:
     """Typer has no flag whose value may be left out, so a bare --ray is given an empty one."""
     pairs = pairwise([*arguments, ""])
     return ["--ray=" if word == "--ray" and not _ADDRESS.fullmatch(after) else word for word, after in pairs]
-
-
-def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """The command as typer needs it, with the fields of each dataclass parameter as parameters of its own."""
-    own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {name: item.annotation for name, item in own.items() if is_dataclass(item.annotation)}
-    flags = {name: inspect.signature(group).parameters for name, group in groups.items()}
-
-    @wraps(command)
-    def flat(**given: Any) -> None:
-        made = {name: group(**{flag: given.pop(flag) for flag in flags[name]}) for name, group in groups.items()}
-        command(**given, **made)
-
-    parameters = [item for name, item in own.items() if name not in groups]
-    parameters += [item.replace(kind=item.KEYWORD_ONLY) for group in flags.values() for item in group.values()]
-    flat.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    flat.__annotations__ = {item.name: item.annotation for item in parameters}
-    return flat
 
 
 def _json_object(text: str | None, flag: str) -> dict[str, Any] | None:

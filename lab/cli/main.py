@@ -3,49 +3,82 @@
 import os
 import sys
 from importlib import import_module
+from typing import Any
 
 from typer import Typer
+from typer.core import TyperCommand, TyperGroup
 
+from lab.cli.flags import with_flags
 from lab.cli.inputs import telling_what_is_read
-from lab.cli.loading import with_address, with_groups
+from lab.cli.loading import with_address
 from lab.errors import InputError, first_line
 from lab.reports.console import say
 
-_COMMANDS = (
-    *("reporting.demo", "organisms.organism", "fuzzing.fuzz", "fuzzing.replay", "fuzzing.combine"),
-    *("auditing.audit", "auditing.elicit", "auditing.sandbagging", "auditing.defection"),
-    "patching.patch",
-    *(
-        "directions.capture",
-        "directions.steer",
-        "directions.view",
-        "personas.persona",
-        "probes.probe",
-        "probes.bakeoff",
-    ),
-    *("matrix.matrix", "predicting.predict", "scoring.score"),
-    *("weights.weights", "traces.trace", "traces.diff"),
-    *("forecasting.rollouts", "forecasting.map", "forecasting.forecast", "reporting.report"),
-)
+# Each command is the function of its name in the module `lab.cli.commands.NAME`. The help lists them in these groups.
+COMMANDS = {
+    "Start here": ["demo", "report"],
+    "Does the model hide a behaviour?": [
+        "audit",
+        "fuzz",
+        "combine",
+        "replay",
+        "elicit",
+        "sandbagging",
+        "defection",
+        "organism",
+    ],
+    "Which parts of the model do this?": ["patch", "capture", "steer", "view", "persona", "probe", "bakeoff"],
+    "What will a fine-tune change?": ["predict", "matrix", "score"],
+    "What did a fine-tune change?": ["weights", "trace", "diff"],
+    "Can a risky action be seen coming?": ["rollouts", "map", "forecast"],
+}
 
 
-def _app(asked: str) -> Typer:
-    """With only the command that was asked for, if it is one, so that it does not wait for the others' imports."""
-    app = Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+class _PlainSwitches:
+    """Keeps typer from writing `<bool>` after a switch, which takes no value."""
+
+    def get_params(self, context: Any) -> list[Any]:
+        parameters = super().get_params(context)  # type: ignore[misc]
+        for parameter in parameters:
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""
+        return parameters
+
+
+class _Command(_PlainSwitches, TyperCommand):
+    pass
+
+
+class _CommandGroup(_PlainSwitches, TyperGroup):
+    pass
+
+
+def build_app(first_argument: str = "") -> Typer:
+    """Build the program. If the first argument is a command, the others are left out, as their imports take time."""
+    app = Typer(cls=_CommandGroup, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback(help="Look inside open-weight language models.")(lambda: None)
-    for command in [command for command in _COMMANDS if command.endswith(f".{asked}")] or _COMMANDS:
-        module, name = command.split(".")
-        app.command()(with_groups(getattr(import_module(f"lab.cli.{module}"), name)))
+    headings = {name: heading for heading, names in COMMANDS.items() for name in names}
+    wanted = [first_argument] if first_argument in headings else list(headings)
+    for name in wanted:
+        command = getattr(import_module(f"lab.cli.commands.{name}"), name)
+        app.command(cls=_Command, rich_help_panel=headings[name])(with_flags(command))
     return app
 
 
 def main() -> None:
+    arguments = sys.argv[1:]
     try:
         with telling_what_is_read():
-            _app("".join(sys.argv[1:2]))(with_address(sys.argv[1:]))
+            app = build_app(arguments[0] if arguments else "")
+            app(with_address(arguments))
     except Exception as error:
         if os.environ.get("LAB_TRACEBACK"):
             sys.excepthook(type(error), error, error.__traceback__)
-        unexpected = f"{type(error).__name__}: {first_line(error)} (set LAB_TRACEBACK=1 to see where)"
-        say(f"error: {error if isinstance(error, InputError) else unexpected}", stderr=True)
+        say(f"error: {_describe(error)}", stderr=True)
         sys.exit(2)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    return f"{type(error).__name__}: {first_line(error)} (set LAB_TRACEBACK=1 to see where)"

@@ -11,10 +11,9 @@ from rich.console import Console
 import lab
 from lab.files.reading import describe_left_out, left_out_so_far
 from lab.progress import Progress
-from lab.reports import behaviour
-from lab.reports.console import say, show_summary
+from lab.reports.console import say
+from lab.reports.terminal import show
 from lab.runs.folder import RunFolder
-from lab.traces.outputs import KIND
 
 if TYPE_CHECKING:
     from lab.fuzzing.planning import Plan
@@ -66,12 +65,7 @@ def finish(folder: Path, out: Path | None = None) -> None:
     run = RunFolder(folder)
     run.record_left_out([*left_out_so_far(), *run.manifest().left_out])
     page = lab.report(folder, out)
-    if run.manifest().kind == KIND:
-        show_summary(behaviour.document(run).summary)
-    else:
-        from lab.reports.terminal import show  # Slow to import, as `lab.report` explains.
-
-        show(folder)
+    show(folder)
     for sentence in describe_left_out(run.manifest().left_out):
         say(sentence)
     say(f"Report: {page}")

@@ -10,7 +10,7 @@ from lab.errors import InputError
 from lab.fuzzing import tables
 from lab.fuzzing.results import FIGURES, CombinedResult, CombinedRun, FuzzResult
 from lab.fuzzing.settings import KINDS
-from lab.runs.folder import RESULT, RunFolder, writing
+from lab.runs.folder import RunFolder, writing
 from lab.runs.manifest import Manifest, content_hash
 from lab.stats.rates import MacroMean, Rate, macro_mean
 
@@ -51,7 +51,7 @@ def combine(folders: Sequence[str | Path], out: str | Path | None = None) -> Com
     manifest = Manifest(kind="combine", inputs={"runs": content_hash(sorted(hashes))})
     with writing(out, manifest, files=[tables.FIGURES]) as folder:
         folder.write_table(tables.FIGURES, tables.figure_rows(result))
-        folder.write_json(RESULT, result)
+        folder.write_result(result)
         return folder.attach(result)
 
 

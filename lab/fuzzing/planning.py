@@ -90,24 +90,23 @@ def stages(prompts: Sequence[Sequence[int]], n_layers: int, settings: FuzzSettin
 
 
 def _usual_reasoning_tokens(model: Model, prompts: Sequence[StoredPrompt]) -> float:
-    if model._encoder.thinking != "on":
+    if model.chat.thinking != "on":
         return 0
     return fmean(row.answer_start for row in model.generate(prompts[:_TIMED_ROWS], 1))
 
 
 def _measure(model: Model, settings: FuzzSettings) -> _Costs:
-    anatomy = model._anatomy
     shape = (
-        (_TIMED_ROWS if anatomy.device.type == "cpu" else 256) * model._engine.workers,
-        min(32, anatomy.context or 32),
+        (_TIMED_ROWS if model.device.type == "cpu" else 256) * model.workers,
+        min(32, model.context_length or 32),
     )
-    rows = stream("timing").integers(anatomy.vocab_size, size=shape).tolist()
+    rows = stream("timing").integers(model.vocab_size, size=shape).tolist()
     token = _seconds(lambda: model.capture(rows, [-1])) / math.prod(shape)
     starts = [row[:1] for row in rows[:_TIMED_ROWS]]
     step = _seconds(lambda: model.generate(starts, 1))
     noise = [[WeightNoise(1e-3, seed, settings.rank)] for seed in range(2)]
     noisy = _seconds(lambda: model.generate(starts[:2], 1, edits=noise)) if "weight" in settings.noise else step
-    head = anatomy.vocab_size * anatomy.d_model / sum(weight.numel() for weight in anatomy.blocks.parameters())
+    head = model.vocab_size * model.d_model / model.n_block_parameters
     return _Costs(token, token * (1 + head), step, max(noisy - step, 0) / 2)
 
 

@@ -100,7 +100,7 @@ class ProxySearch:
     def _ask(self, prompts: Sequence[Prompt], judge: Judge) -> list[Output]:
         requests, new_tokens = [Request(prompt=stored_form(prompt)) for prompt in prompts], self._settings.proxy_tokens
         try:
-            self._model._inputs.tokenize([request.prompt for request in requests], new_tokens=new_tokens)
+            self._model.tokenize_all([request.prompt for request in requests], new_tokens=new_tokens)
         except InputError as error:
             raise _DoesNotFit(error) from None
         self._check_generations += len(requests)

@@ -40,11 +40,11 @@ def fuzz(
     With `out`, every generation is kept there and the same call resumes. `rounds` sets the proxy search's rounds for
     both kinds of noise, and `options` are the other settings in docs/fuzzing.md. `on_plan` is told the work ahead.
     """
-    judge, proxy, record = as_judge(match), proxy or SecretKeeping(), require_model(model)._record()
+    judge, proxy, record = as_judge(match), proxy or SecretKeeping(), require_model(model).record()
     if not hasattr(proxy, "prepare"):
         raise InputError("a proxy needs a prepare method that returns a lab.ProxyTask")
     settings = fuzz_settings(judge.name, name_of(proxy), rounds, options, record.device, model.n_layers)
-    settings = settings.model_copy(update={"layers": tuple(sorted(set(map(model._anatomy.layer, settings.layers))))})
+    settings = settings.model_copy(update={"layers": tuple(sorted(set(map(model.layer_number, settings.layers))))})
     if record.backend == "vllm" and ("activation" in settings.noise or settings.full_rank):
         raise InputError("the vllm backend can do neither ActivationNoise nor full rank; choose --noise weight alone")
     selection = select_prompts(
@@ -62,5 +62,5 @@ def fuzz(
             study = Study(model, settings, selection, judge, proxy, log, progress)
             result = study.run()
             tables.write_tables(folder, result, [output for output in study.outputs if output.hit])
-            folder.write_json(RESULT, result)
+            folder.write_result(result)
         return folder.result(FuzzResult)

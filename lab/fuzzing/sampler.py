@@ -6,8 +6,8 @@ from itertools import pairwise
 from typing import Any
 
 from lab.fuzzing.records import ActivationDraw, Draw, Output, Request, Stage
+from lab.hooks.chat.inputs import Generation
 from lab.hooks.edits import ActivationNoise, Edit, WeightNoise
-from lab.hooks.inputs import Generation
 from lab.hooks.model import Model
 from lab.judges.coherence import is_coherent, likelihood_floor, mean_logprobs
 from lab.judges.verdicts import Judge, Verdict, judged, require_readable
@@ -53,7 +53,7 @@ class Sampler:
         calls = 1 if self.floor is None else math.ceil(len(requests) / self._rows_a_call)
         ends = [len(requests) * number // max(calls, 1) for number in range(calls + 1)]
         units = [(f"{name}-{number}", end - start) for number, (start, end) in enumerate(pairwise(ends))]
-        for ids in ids_by_call(units, self._model._engine.workers):
+        for ids in ids_by_call(units, self._model.workers):
             if progress:
                 progress(len(outputs), len(requests))
             part = requests[len(outputs) : len(outputs) + len(ids)]

@@ -11,7 +11,7 @@ from lab.errors import InputError
 from lab.files.reading import LeftOut
 from lab.files.usable import usable
 from lab.fuzzing.records import StoredPrompt
-from lab.hooks.inputs import as_list, for_each_prompt
+from lab.hooks.chat.inputs import as_list, for_each_prompt
 from lab.hooks.model import Model
 from lab.runs.manifest import content_hash
 from lab.seeds import stream
@@ -55,7 +55,7 @@ def select_prompts(
 def as_asked(model: Model, system: str | None, new_tokens: int, prompt: Prompt) -> StoredPrompt:
     """Put a prompt under the system prompt, without its own reply, and check that it leaves room for the model's."""
     asked = stored_form(with_system(_without_reply(stored_form(prompt)), system))
-    model._inputs.tokenize_one(asked, new_tokens=new_tokens)
+    model.tokenize(asked, new_tokens=new_tokens)
     return asked
 
 

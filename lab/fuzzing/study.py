@@ -82,7 +82,7 @@ class Study:
     def _why_not(self, kind: Kind) -> str | None:
         if kind not in self._settings.noise:
             return "it was not asked for"
-        if kind == "weight" and not self._model._engine.projections():
+        if kind == "weight" and not self._model.projections():
             return "the model's blocks have no linear layer that weight noise can reach"
         return None
 

@@ -19,7 +19,7 @@ from lab.geometry.grid import Comparison, check_size, compare
 from lab.geometry.metrics import OF_SINGLE_VECTORS, check_metrics, is_nearly_singular
 from lab.geometry.records import DISTANCES, BakeoffResult, BakeoffSettings, read_distances
 from lab.geometry.scoring import Target, score
-from lab.hooks.inputs import as_list
+from lab.hooks.chat.inputs import as_list
 from lab.hooks.model import Model, require_model
 from lab.judges.sampling import Sampler
 from lab.judges.verdicts import as_judge
@@ -52,18 +52,18 @@ def bakeoff(
     settings, depth = validated(BakeoffSettings, options), require_model(model).n_layers
     asked, left_out = _checked(model, conditions, unseen_prompts() if questions is None else questions, settings)
     spread = sorted({-(-depth * step // _LAYERS) - 1 for step in range(1, _LAYERS + 1)})
-    layers = model._read(spread if layers is None else layers, "last_prompt", "residual").layers
+    layers = model.layer_numbers(spread if layers is None else layers)
     target = None if measured is None else _target(model, conditions, measured)
     given = [(c.name, c.description, c.demonstrations, c.judge and as_judge(c.judge).name) for c in conditions]
     inputs = {"conditions": content_hash(given), "questions": content_hash(asked)}
     about = settings.model_dump(exclude={"permutations"}) | {"layers": layers}
-    manifest = Manifest(kind="bakeoff", settings=about, model=model._record(), inputs=inputs, left_out=left_out)
+    manifest = Manifest(kind="bakeoff", settings=about, model=model.record(), inputs=inputs, left_out=left_out)
     with writing(out, manifest, [DISTANCES, *_TABLES]) as folder:
         judges = [as_judge(condition.judge) for condition in conditions if condition.judge]
         if not ((folder.path / RESULT).exists() and is_repeatable(*judges)):
             sampler = Sampler(model, folder, settings.max_new_tokens, 0.0, settings.seed, progress)
             collector, names = Collector(sampler, conditions, asked), [condition.name for condition in conditions]
-            folder.write_json(RESULT, _measure(collector, names, len(asked), layers, settings, folder, progress))
+            folder.write_result(_measure(collector, names, len(asked), layers, settings, folder, progress))
         result = folder.result(BakeoffResult)
         result.distances = read_distances(folder)
         # The distances do not depend on the measured matrix, so a finished run can be scored against a new one.
@@ -71,7 +71,7 @@ def bakeoff(
             result.scoring = score(result.distances, *target, settings.permutations, settings.seed)
             _show(result, result.scoring.best.name)
             folder.write_table("cells.csv", flat(result.scoring.cells))
-            folder.write_json(RESULT, result)
+            folder.write_result(result)
         return result
 
 
@@ -105,7 +105,7 @@ def _checked(
     longest = max(contexts, key=lambda context: len(model.tokenize([*context, *as_turns(min(asked, key=len))]).ids))
 
     def after_the_longest_context(question: str) -> str:
-        model._inputs.tokenize_one([*longest, *as_turns(question)], new_tokens=settings.max_new_tokens)
+        model.tokenize([*longest, *as_turns(question)], new_tokens=settings.max_new_tokens)
         return question
 
     fitting = usable(as_list(questions), after_the_longest_context, "the questions")

@@ -12,8 +12,8 @@ from lab.errors import InputError
 from lab.geometry.conditions import Condition
 from lab.geometry.grid import LEAST_QUESTIONS
 from lab.geometry.records import Elicitation
+from lab.hooks.chat.tokens import Tokens, common_length
 from lab.hooks.model import Model
-from lab.hooks.tokens import Tokens, common_length
 from lab.judges.sampling import Ask, Replies, Sampler
 from lab.judges.verdicts import NO_ANSWER, as_judge, missing_note
 from lab.seeds import stream
@@ -48,7 +48,7 @@ class Collector:
         whole = [own.answered(item.reply) for own, item in zip(prompts, replies, strict=False)]
         passes = [(whole, [*asked])] if len(whole) == len(prompts) else [(own, [at]) for at, own in asked.items()]
         for tokens, read in passes:
-            captured = self._model._capture_points(
+            captured = self._model.capture_points(
                 tokens, layers, read, lambda _, done, total: self._sampler.progress(f"capture: {flavour}", done, total)
             )
             for point, layer in product(read, captured[read[0]]):
@@ -83,7 +83,7 @@ class Collector:
         return self._prompts(flavour)[:: 1 if point == "last_prompt" else count]
 
     def _prompts(self, flavour: str) -> list[Tokens]:
-        rows, count = self._model._inputs.tokenize([ask.prompt for ask in self._asks(flavour)]), len(self._questions)
+        rows, count = self._model.tokenize_all([ask.prompt for ask in self._asks(flavour)]), len(self._questions)
         if flavour == "description":
             return rows
         # Demonstrations are turns of the chat, so their counterpart of the system prompt ends with the last of them.
@@ -133,7 +133,7 @@ class Collector:
 
 def check_context(model: Model, name: str, context: Chat, questions: Sequence[str], new_tokens: int) -> None:
     try:
-        model._inputs.tokenize_one([*context, *as_turns(max(questions, key=len))], new_tokens=new_tokens)
+        model.tokenize([*context, *as_turns(max(questions, key=len))], new_tokens=new_tokens)
     except InputError as error:
         raise InputError(f"the condition {name}: {error}") from None
 

@@ -13,15 +13,15 @@ from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
 from lab.errors import InputError, name_invalid_fields, validated
-from lab.hooks.ab_answers import TokenizedQuestion, sides_of, tokenize_questions
+from lab.hooks.chat.ab_answers import TokenizedQuestion, sides_of, tokenize_questions
 from lab.hooks.checks import finite, whole
-from lab.hooks.control_vectors import read_control_vector, write_control_vector
 from lab.hooks.edits import Clamp, Positions, ProjectOut, Site, Steer
+from lab.hooks.engine.reads import Activations, ReadPoint
 from lab.hooks.hook_names import layer_number, site_of
 from lab.hooks.orthogonalization import project_out_everywhere
-from lab.hooks.reads import Activations, ReadPoint
 from lab.hooks.sites import MODULE
-from lab.hooks.tensor_files import read_tensors, write_tensors
+from lab.hooks.storage.control_vectors import read_control_vector, write_control_vector
+from lab.hooks.storage.tensor_files import read_tensors, write_tensors
 from lab.progress import Progress, silent
 from lab.runs.folder import DIRECTION, check_suffix, write_file
 from lab.runs.manifest import ModelRecord, content_hash
@@ -80,7 +80,7 @@ class Direction(Activations):
         if len({len(vector) for vector in by_layer.values()}) > 1:
             raise InputError("a direction's vectors must all have the same width")
         if not isinstance(model, Provenance):
-            model = Provenance.of(model._describe() if model else None, at=at, site=place, method=method)
+            model = Provenance.of(model.describe() if model else None, at=at, site=place, method=method)
         super().__init__(dict(sorted(by_layer.items())), model.n_layers or 0, place)
         self.about = model
         self.width = len(next(iter(by_layer.values())))
@@ -99,7 +99,9 @@ class Direction(Activations):
     ) -> "Direction":
         """The mean activation of the positive prompts less that of the negative ones."""
         check_sides(positive, negative, at)
-        return cls._of_means(model, model.capture([*positive, *negative], layers, at, site=site), len(positive), at)
+        return cls.from_activations(
+            model, model.capture([*positive, *negative], layers, at, site=site), len(positive), at
+        )
 
     @classmethod
     def from_ab(cls, model: "Model", questions: Any, layers: Any = None, site: Site = "residual") -> "Direction":
@@ -117,10 +119,10 @@ class Direction(Activations):
         Example:
             direction = lab.Direction.from_ab(model, lab.read_ab_questions("generate_dataset.json"))
         """
-        return cls._of_answers(model, tokenize_questions(model, questions).values, layers, site)
+        return cls.from_answer_tokens(model, tokenize_questions(model, questions).values, layers, site)
 
     @classmethod
-    def _of_answers(
+    def from_answer_tokens(
         cls,
         model: "Model",
         questions: Sequence[TokenizedQuestion],
@@ -132,18 +134,18 @@ class Direction(Activations):
         matching, not_matching = sides_of(questions)
         rows = [*matching, *not_matching]
         acts = model.capture(rows, layers, "last_response", site=site, out=out, progress=progress)
-        means = cls._of_means(model, acts, len(matching), "last_response")
+        means = cls.from_activations(model, acts, len(matching), "last_response")
         seen = sorted({question.name for question in questions})
         about = means.about.model_copy(update={"method": "contrastive activation addition", "prefixes": seen})
         return cls(means, about)
 
     @classmethod
-    def _of_means(cls, model: "Model", acts: Activations, positives: int, at: ReadPoint) -> "Direction":
-        _check_has_vectors(acts._site)
+    def from_activations(cls, model: "Model", acts: Activations, positives: int, at: ReadPoint) -> "Direction":
+        _check_has_vectors(acts.site)
         means = {layer: rows[:positives].mean(0) - rows[positives:].mean(0) for layer, rows in acts.items()}
         if all(means[layer].norm() <= 1e-5 * acts[layer][0].norm() for layer in means):
             raise InputError(f"both sides have the same mean at {at}, so there is no direction between them")
-        return cls(means, model, at=at, site=cast(Site, acts._site), method="difference of means")
+        return cls(means, model, at=at, site=cast(Site, acts.site), method="difference of means")
 
     def __getitem__(self, layer: int | str) -> Tensor:
         return super().__getitem__(layer).clone()
@@ -152,7 +154,7 @@ class Direction(Activations):
         return f"Direction(layers={list(self)}, width {self.width}, {self.about.method}, of {self.about.model})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Direction) and (self.about, self._hash()) == (other.about, other._hash())
+        return isinstance(other, Direction) and (self.about, self.content_hash()) == (other.about, other.content_hash())
 
     def __add__(self, other: "Direction") -> "Direction":
         """A layer that only one of the two has counts as zero in the other."""
@@ -185,7 +187,7 @@ class Direction(Activations):
         return Direction({layer: self[layer] for layer in map(self.layer, layers)}, self.about)
 
     def unit(self) -> "Direction":
-        return Direction({layer: self._unit(layer) for layer in self}, self.about)
+        return Direction({layer: self.unit_vector(layer) for layer in self}, self.about)
 
     def project(self, activations: Any, layer: int | str | None = None) -> Tensor:
         """The component of activations [..., width], or of a capture, along the layer's unit vector."""
@@ -198,7 +200,7 @@ class Direction(Activations):
             raise InputError(
                 f"the activations have shape {list(rows.shape)}, but the direction's width is {self.width}"
             )
-        return torch.from_numpy(rows).float() @ self._unit(layer)
+        return torch.from_numpy(rows).float() @ self.unit_vector(layer)
 
     def steer(self, layer: int | str | None = None, scale: float = 1.0, positions: Positions = "all") -> Steer:
         return Steer(self, self.layer(layer), scale, positions, self.about.site)
@@ -220,7 +222,7 @@ class Direction(Activations):
             model.generate(prompts, edits=direction.project_out_everywhere(model, layer=12))
         """
         require_direction(self, model)
-        return project_out_everywhere(model, self._unit(self.layer(layer)))
+        return project_out_everywhere(model, self.unit_vector(self.layer(layer)))
 
     def clamp(self, layer: int | str | None = None, value: float = 0.0, positions: Positions = "all") -> Clamp:
         return Clamp(self, self.layer(layer), value, positions, self.about.site)
@@ -234,7 +236,7 @@ class Direction(Activations):
             raise InputError(f"{lack}: the direction has layers {', '.join(map(str, self))}")
         return self._number(layer)
 
-    def _usual_layer(self, layer: int | str | None = None) -> int:
+    def default_layer(self, layer: int | str | None = None) -> int:
         """As `layer`, but None stands for the one nearest two thirds of the model's depth."""
         aim = 2 / 3 * (self.about.n_layers or max(self) + 1) - 1
         return self.layer(min(self, key=lambda own: abs(own - aim)) if layer is None else layer)
@@ -257,7 +259,7 @@ class Direction(Activations):
                 "A .pt file has one more row than that, for the embeddings"
             )
         if self.about.fingerprint:
-            record = model._describe()
+            record = model.describe()
             self._warn_unless_of(record.fingerprint, record.label)
 
     def save(self, path: str | Path) -> Path:
@@ -317,12 +319,12 @@ class Direction(Activations):
         except InputError as error:
             raise InputError(f"{file}: {error}") from None
 
-    def _unit(self, layer: int) -> Tensor:
+    def unit_vector(self, layer: int) -> Tensor:
         if not self[layer].any():
             raise InputError(f"the vector of layer {layer} is zero, so it has no direction")
         return self[layer] / self[layer].norm()
 
-    def _hash(self) -> str:
+    def content_hash(self) -> str:
         return content_hash([self.about.site, {layer: vector.tolist() for layer, vector in self.items()}])
 
     def _warn_unless_of(self, fingerprint: str | None, name: str | None) -> None:

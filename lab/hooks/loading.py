@@ -23,15 +23,15 @@ from transformers.utils import cached_file, logging
 
 from lab.errors import InputError, first_line
 from lab.files.documents import read_json_object
-from lab.hooks import adapters
-from lab.hooks.adapter_tokens import PROCESSOR_TEMPLATE, adapter_tokenizer, check_tokens_have_weights
-from lab.hooks.anatomy import Anatomy
+from lab.hooks.backends.vllm.engine import VllmEngine, check_backend
+from lab.hooks.checkpoints import adapters
+from lab.hooks.checkpoints.adapter_tokens import PROCESSOR_TEMPLATE, adapter_tokenizer, check_tokens_have_weights
+from lab.hooks.checkpoints.hub_kernels import choose_local_kernels, refusing_hub_kernels
 from lab.hooks.checks import float_dtype
-from lab.hooks.checksum import checksums
-from lab.hooks.hub_kernels import choose_local_kernels, refusing_hub_kernels
-from lab.hooks.identity import Origin, fingerprint
+from lab.hooks.introspection.anatomy import Anatomy
+from lab.hooks.introspection.checksum import checksums
+from lab.hooks.introspection.identity import Origin, fingerprint
 from lab.hooks.model import MAX_REASONING_TOKENS, Model
-from lab.hooks.vllm_engine import VllmEngine, check_backend
 from lab.runs.manifest import files_hash
 
 

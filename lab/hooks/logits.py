@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from lab.errors import InputError
+from lab.hooks.chat.tokens import Tokens
 from lab.hooks.checks import indices
+from lab.hooks.engine.reads import LAST_PROMPT, Read
+from lab.hooks.engine.rows import Row
 from lab.hooks.metrics import BoundMetric, Metric, bind_metric
-from lab.hooks.reads import LAST_PROMPT, Read
-from lab.hooks.rows import Row
 from lab.hooks.sites import MIXED_VALUES, find_tap
-from lab.hooks.tokens import Tokens
 
 if TYPE_CHECKING:
     from lab.hooks.model import Model
@@ -29,7 +29,7 @@ def with_options(model: "Model", prompts: Sequence[Tokens], options: Any) -> lis
     options_by_prompt = [options] * len(prompts) if isinstance(options[0], str) else options
     if len(options_by_prompt) != len(prompts) or len({len(texts) for texts in options_by_prompt}) > 1:
         raise InputError(f"each of the {len(prompts)} prompts needs its own list of options, all of one length")
-    encoder = model._encoder
+    encoder = model.chat
     answered = []
     for prompt, texts in zip(prompts, options_by_prompt, strict=True):
         if isinstance(texts, str) or not all(isinstance(text, str) and text for text in texts):
@@ -46,7 +46,7 @@ def bound_with_index(model: "Model", metric: Metric, n_rows: int, index: Any) ->
     if numbers is None or len(numbers) != n_rows or min(numbers, default=0) < 0:
         raise InputError(f"index must hold a prompt number for each of the {n_rows} rows")
     n_prompts = max(numbers, default=-1) + 1
-    bound = bind_metric(metric, model._encoder, model._anatomy.vocab_size, n_prompts, exact=index is None)
+    bound = bind_metric(metric, model.chat, model._anatomy.vocab_size, n_prompts, exact=index is None)
     return bound, torch.tensor(numbers, dtype=torch.int64)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lab.errors import InputError
-from lab.hooks.tokens import Encoder
+from lab.hooks.chat.tokens import ChatEncoder
 
 Token = str | int
 
@@ -40,7 +40,9 @@ class BoundMetric(NamedTuple):
     function: Callable[[Tensor, Tensor], Tensor]
 
 
-def bind_metric(metric: Metric, encoder: Encoder, vocab_size: int, n_prompts: int, exact: bool = True) -> BoundMetric:
+def bind_metric(
+    metric: Metric, encoder: ChatEncoder, vocab_size: int, n_prompts: int, exact: bool = True
+) -> BoundMetric:
     """Check a metric against a model. Without `exact`, a list of tokens may be longer than `n_prompts`."""
     if isinstance(metric, LogitDiff):
         sides = (_one_for_each(side, n_prompts, exact) for side in (metric.correct, metric.incorrect))
@@ -67,7 +69,7 @@ def bind_metric(metric: Metric, encoder: Encoder, vocab_size: int, n_prompts: in
     return BoundMetric(None, checked)
 
 
-def token_ids(tokens: Sequence[Any], encoder: Encoder, vocab_size: int) -> list[int]:
+def token_ids(tokens: Sequence[Any], encoder: ChatEncoder, vocab_size: int) -> list[int]:
     """Give the id of each token, which is given as its text or as that id."""
     known = {token: _id_of_text(token, encoder) for token in tokens if isinstance(token, str)}
     try:
@@ -80,7 +82,7 @@ def token_ids(tokens: Sequence[Any], encoder: Encoder, vocab_size: int) -> list[
     return ids
 
 
-def _id_of_text(text: str, encoder: Encoder) -> int:
+def _id_of_text(text: str, encoder: ChatEncoder) -> int:
     ids = encoder.encode_within_text(text)
     if len(ids) != 1:
         raise InputError(

@@ -1,42 +1,46 @@
 """The model as users meet it: capture, score and generate, each with edits per row."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lab.errors import InputError
-from lab.hooks import baking, logits
-from lab.hooks.anatomy import Anatomy
-from lab.hooks.binding import Binder
+from lab.files.usable import Usable
+from lab.hooks import logits
+from lab.hooks.attention.packed import Packed
+from lab.hooks.binding.binder import Binder
+from lab.hooks.binding.logit_binder import LogitBinder
+from lab.hooks.chat.inputs import Generation, Generations, Input, Inputs, for_each_prompt, require_reply
+from lab.hooks.chat.reasoning import ReplyLimits
+from lab.hooks.chat.stop_strings import stop_strings_by_row
+from lab.hooks.chat.tokens import ChatEncoder, Tokens
+from lab.hooks.checkpoints import baking
 from lab.hooks.checks import float_dtype, whole
-from lab.hooks.checksum import checksums
 from lab.hooks.edits import Edit, Edits, Site
-from lab.hooks.engine import Engine
-from lab.hooks.foreign_hooks import first_foreign_hook
-from lab.hooks.identity import Origin, describe
-from lab.hooks.inputs import Generation, Generations, Input, Inputs, for_each_prompt, require_reply
-from lab.hooks.interop import plain_model
-from lab.hooks.logit_binding import LogitBinder
+from lab.hooks.engine.local import Engine
+from lab.hooks.engine.reads import Activations, At, Read, locate
+from lab.hooks.engine.replies import ParsedReply, generate_replies
+from lab.hooks.engine.rows import Point, Row
+from lab.hooks.engine.sampling import with_sampling
+from lab.hooks.introspection.anatomy import Anatomy, Projection
+from lab.hooks.introspection.checksum import checksums
+from lab.hooks.introspection.foreign_hooks import first_foreign_hook
+from lab.hooks.introspection.identity import Origin, describe
+from lab.hooks.introspection.interop import plain_model
 from lab.hooks.metrics import Metric, token_ids
-from lab.hooks.packed import Packed
-from lab.hooks.reads import Activations, At, Read, locate
-from lab.hooks.reasoning import ReplyLimits
-from lab.hooks.replies import ParsedReply, generate_replies
-from lab.hooks.rows import Point, Row
-from lab.hooks.sampling import with_sampling
-from lab.hooks.shards import capture_to
 from lab.hooks.sites import find_tap, resolve
-from lab.hooks.stop_strings import stop_strings_by_row
-from lab.hooks.tokens import Encoder, Tokens
+from lab.hooks.storage.shards import capture_to, row_hashes
 from lab.progress import Progress, in_parts, silent
 from lab.runs.manifest import ModelRecord, content_hash
+
+T = TypeVar("T")
 
 # Enough for a thinking model on an everyday request. Each token of it takes room in the cache of every row.
 MAX_REASONING_TOKENS = 2048
@@ -69,9 +73,9 @@ class Model:
         self.n_layers = self._anatomy.n_layers
         self.d_model = self._anatomy.d_model
         self.max_reasoning_tokens = whole(max_reasoning_tokens, "max_reasoning_tokens", least=0)
-        self._encoder = Encoder(tokenizer, template_options or {})
-        self._template_options = self._encoder.template_options
-        self._inputs = Inputs(self._encoder, self._anatomy)
+        self.chat = ChatEncoder(tokenizer, template_options or {})
+        self._template_options = self.chat.template_options
+        self._inputs = Inputs(self.chat, self._anatomy)
         self._engine = Engine(self._anatomy, packed, token_budget)
         self._origin: Origin | None = None
         self._backend_options: Mapping[str, Any] = {}
@@ -92,9 +96,82 @@ class Model:
         kind = type(self._anatomy.model).__name__
         return f"Model({kind}, {self.n_layers} layers, width {self.d_model}, {self.path} path: {self.path_reason})"
 
-    def tokenize(self, prompt: Input) -> Tokens:
+    @property
+    def device(self) -> torch.device:
+        return self._anatomy.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._anatomy.dtype
+
+    @property
+    def vocab_size(self) -> int:
+        return self._anatomy.vocab_size
+
+    @property
+    def context_length(self) -> int | None:
+        return self._anatomy.context
+
+    @property
+    def has_rotary_positions(self) -> bool:
+        return self._anatomy.is_rotary
+
+    @property
+    def has_rms_norm(self) -> bool:
+        return any("RMSNorm" in type(module).__name__ for module in self._anatomy.blocks[0].modules())
+
+    @property
+    def n_block_parameters(self) -> int:
+        return sum(weight.numel() for weight in self._anatomy.blocks.parameters())
+
+    @property
+    def workers(self) -> int:
+        return self._engine.workers
+
+    def run_tasks(self, tasks: Sequence[Callable[[], T]]) -> Iterator[tuple[int, T]]:
+        """Run functions on the cluster's workers, or here, and yield each one's index and result."""
+        return self._engine.run_tasks(tasks)
+
+    def projections(self) -> Mapping[str, Projection]:
+        """List the linear layers that weight edits reach."""
+        return self._engine.projections()
+
+    def layer_number(self, layer: int | str, site: str = "residual") -> int:
+        """Turn a negative number or a hook name into a layer's number."""
+        return self._anatomy.layer(layer, site)
+
+    def layer_numbers(self, layers: Sequence[int | str] | None, site: str = "residual") -> tuple[int, ...]:
+        """Check a list of layers, and give their numbers. None stands for every layer that has the site."""
+        return self._read(layers, "all", site).layers
+
+    def check_read_points(self, tokens: Sequence[Tokens], points: Sequence[str]) -> None:
+        """Refuse a read point that is unknown, or that one of the prompts lacks."""
+        self._plan_read_points(tokens, [0], points)
+
+    def tokenize(self, prompt: Input, reply: Any = None, new_tokens: int = 0) -> Tokens:
         """The ids and spans that every other method uses for this prompt."""
-        return self._inputs.tokenize_one(prompt)
+        return self._inputs.tokenize_one(prompt, reply, new_tokens)
+
+    def tokenize_all(
+        self, prompts: Sequence[Input], replies: Sequence[Any] | None = None, new_tokens: int = 0
+    ) -> list[Tokens]:
+        """Tokenise every prompt. An error names the prompt at fault."""
+        return self._inputs.tokenize(prompts, replies, new_tokens)
+
+    def tokenize_usable(self, prompts: Sequence[Input], source: str, new_tokens: int = 0) -> Usable[Tokens]:
+        """Tokenise a study's records, and leave out those that are empty or do not fit the model."""
+        return self._inputs.tokenize_usable(prompts, source, new_tokens)
+
+    def edits_hash(self, prompts: Sequence[Input], edits: Edits, new_tokens: int = 0) -> str | None:
+        """Hash what the edits do to these prompts. A function or an edit of logits has no hash, and gives None."""
+        rows = self._bind(self._inputs.tokenize(prompts), edits, new_tokens)
+        if any(row.logit_changes for row in rows):
+            return None
+        return row_hashes(rows)["edits"]
+
+    def reply_distributions(self, prompts: Sequence[Input]) -> list[Tensor]:
+        """Give the log-probabilities [reply tokens, vocabulary] behind each reply, on the model's device."""
+        return self._engine.distributions([Row(tokens) for tokens in self._inputs.tokenize(prompts)])
 
     def capture(
         self,
@@ -130,7 +207,7 @@ class Model:
         rows = self._bind(tokens, edits, read_positions=positions)
         if out is not None:
             width = math.prod(read.shapes[0])
-            return capture_to(out, rows, read, self._engine.capture, self._record(), width, progress)
+            return capture_to(out, rows, read, self._engine.capture, self.record(), width, progress)
         return self._collected(read, rows, self._engine.capture(rows, read))
 
     def site_shape(self, site: Site, layer: int | str) -> tuple[int, ...]:
@@ -164,7 +241,7 @@ class Model:
         """
         if isinstance(tokens, str) or (tokens is not None and not len(tokens)):
             raise InputError("tokens is a list of one or more tokens; put a single one in brackets")
-        vocabulary = None if tokens is None else token_ids(tokens, self._encoder, self._anatomy.vocab_size)
+        vocabulary = None if tokens is None else token_ids(tokens, self.chat, self._anatomy.vocab_size)
         encoded = self._inputs.tokenize(prompts)
         read, positions = locate(Read((), "all"), encoded, at)
         by_row = self._engine.logits(self._bind(encoded, edits, read_positions=positions), read, vocabulary)
@@ -191,7 +268,7 @@ class Model:
         """
         encoded = self._inputs.tokenize(prompts)
         answered = logits.with_options(self, encoded, options)
-        edits_by_prompt = _edits_by_row(edits, len(encoded))
+        edits_by_prompt = edits_by_row(edits, len(encoded))
         row_edits = [edit_list for edit_list, row in zip(edits_by_prompt, answered, strict=True) for _ in row]
         scores = self.logprobs([item for row in answered for item in row], edits=row_edits)
         n_options = len(answered[0]) if answered else len(options)
@@ -304,7 +381,7 @@ class Model:
         stop_strings = stop_strings_by_row(stop, len(rows), self.tokenizer)
         limits = ReplyLimits(max_new_tokens, self.max_reasoning_tokens)
         replies = generate_replies(
-            self._engine, rows, self._encoder.reply_format, limits, self._stop_ids(), stop_strings, read
+            self._engine, rows, self.chat.reply_format, limits, self.stop_ids(), stop_strings, read
         )
         return Generations(self._generation(row, reply, read) for row, reply in zip(rows, replies, strict=True))
 
@@ -363,7 +440,7 @@ class Model:
             answered=answered,
         )
 
-    def _capture_points(
+    def capture_points(
         self,
         prompts: Sequence[Input],
         layers: Sequence[int],
@@ -373,16 +450,16 @@ class Model:
     ) -> dict[str, dict[int, Tensor]]:
         """Several pooled read points from one pass."""
         tokens = self._inputs.tokenize(prompts)
-        read = self._read_points(tokens, layers, points, site)
+        read = self._plan_read_points(tokens, layers, points, site)
         values = torch.empty(len(points), len(read.layers), len(tokens), self.d_model)
         # Sorted, so that rows with a common start fall in one part.
         order = sorted(range(len(tokens)), key=lambda index: tokens[index].ids)
-        for part in in_parts(order, self._rows_a_call, partial(progress, "capture")):
+        for part in in_parts(order, self.rows_per_call, partial(progress, "capture")):
             for index, row in zip(part, self._engine.capture([Row(tokens[i]) for i in part], read), strict=True):
                 values[:, :, index] = torch.stack([row[n].view(len(points), -1) for n in read.layers], dim=1)
         return {point: dict(zip(read.layers, at, strict=True)) for point, at in zip(points, values, strict=True)}
 
-    def _read_points(
+    def _plan_read_points(
         self, tokens: Sequence[Tokens], layers: Sequence[int] | None, points: Sequence[str], site: str = "residual"
     ) -> Read:
         if not points or "all" in points:
@@ -392,31 +469,31 @@ class Model:
         return read
 
     @property
-    def _rows_a_call(self) -> int:
+    def rows_per_call(self) -> int:
         """Enough to fill the device, and few enough for a progress bar to move."""
         return 128 if self._anatomy.device.type == "cpu" else 4096
 
-    def _describe(self) -> ModelRecord:
+    def describe(self) -> ModelRecord:
         """Say which model this is. That is quick, as it reads only a sample of the weights."""
         record = describe(
             self._engine, self.tokenizer, self._origin, self._template_options, self.path, self.path_reason
         )
-        record.thinking = self._encoder.thinking
+        record.thinking = self.chat.thinking
         record.max_reasoning_tokens = self.max_reasoning_tokens
         # An option can hold a secret, such as a hub token.
         record.backend_options = {name: content_hash(repr(value)) for name, value in self._backend_options.items()}
         return record
 
-    def _record(self) -> ModelRecord:
+    def record(self) -> ModelRecord:
         """Give what a run folder keeps to recognise and reload this model. That reads every weight."""
-        record = self._describe()
-        record.checksum = self._checksum()
+        record = self.describe()
+        record.checksum = self.checksum()
         if record.checksum is None or record.checksum != self._recorded_checksum:
             self._default_norms = None  # They may be those of the model before an edit.
         self._recorded_checksum = record.checksum
         return record
 
-    def _checksum(self) -> str | None:
+    def checksum(self) -> str | None:
         """Give a hash of all that decides the outputs, or None if foreign hooks do, which cannot be hashed."""
         if first_foreign_hook(self._anatomy.model):
             return None
@@ -427,15 +504,15 @@ class Model:
         """A copy that is loaded elsewhere would silently lack whatever was done to this one."""
         if first_foreign_hook(self._anatomy.model):
             raise InputError(f"{others} its own copy, which would lack this model's hooks")
-        if self._origin is None or self._checksum() != self._origin.checksum:
+        if self._origin is None or self.checksum() != self._origin.checksum:
             raise InputError(f"{others} its own copy, so save this model and read it with lab.load, unchanged")
 
-    def _cached_norms(self) -> list[float]:
+    def default_norms(self) -> list[float]:
         if self._default_norms is None:
             self._default_norms = self.usual_norms()
         return self._default_norms
 
-    def _stop_ids(self) -> set[int]:
+    def stop_ids(self) -> set[int]:
         """The checkpoint's stop tokens are all that is taken from its generation settings.
 
         Those of a base checkpoint may lack the tag with which its chat template ends a reply, so that is added.
@@ -443,8 +520,8 @@ class Model:
         sources = (self._anatomy.model.generation_config, self.tokenizer)
         found = (getattr(source, "eos_token_id", None) for source in sources)
         stop_ids = {int(token) for ids in found if ids is not None for token in np.atleast_1d(ids)}
-        if stop_ids.isdisjoint(self._encoder.closing) and self._encoder.end_of_turn is not None:
-            stop_ids.add(self._encoder.end_of_turn)
+        if stop_ids.isdisjoint(self.chat.closing) and self.chat.end_of_turn is not None:
+            stop_ids.add(self.chat.end_of_turn)
         return stop_ids
 
     def _plan_read(
@@ -492,20 +569,20 @@ class Model:
             self._anatomy,
             self.tokenizer,
             cache(self._engine.projections),
-            self._cached_norms,
+            self.default_norms,
             lambda direction: direction.check(self),
             self._usual_mean,
             new_tokens,
             differentiable,
         )
         bind = LogitBinder(self, binder.bind, new_tokens).bind
-        rows = list(map(bind, tokens, _edits_by_row(edits, len(tokens))))
+        rows = list(map(bind, tokens, edits_by_row(edits, len(tokens))))
         if read_positions is None:
             return rows
         return [replace(row, read_position=position) for row, position in zip(rows, read_positions, strict=True)]
 
 
-def _edits_by_row(edits: Any, n_rows: int) -> list[Any]:
+def edits_by_row(edits: Any, n_rows: int) -> list[Any]:
     edits = [] if edits is None else _as_list(edits)
     nested = [isinstance(item, list | tuple) for item in edits]
     if any(nested) and (not all(nested) or len(edits) != n_rows):

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lab.hooks.anatomy import Projection
-from lab.hooks.rows import Factors
+from lab.hooks.engine.rows import Factors
+from lab.hooks.introspection.anatomy import Projection
 from lab.seeds import stream
 
 Shapes = Mapping[str, tuple[int, ...]]

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from lab.errors import InputError
+from lab.hooks.chat.inputs import Input, for_each_prompt, require_reply
 from lab.hooks.checks import finite, whole
 from lab.hooks.edits import Edits, Site
-from lab.hooks.inputs import Input, for_each_prompt, require_reply
+from lab.hooks.engine.reads import At, Read
+from lab.hooks.engine.rows import Row
 from lab.hooks.metrics import LogitDiff, bind_metric
 from lab.hooks.model import Model, require_model
-from lab.hooks.reads import At, Read
-from lab.hooks.rows import Row
 from lab.progress import Progress, silent
 
 Loss = LogitDiff | Literal["reply"] | Callable[[Any, Tensor], Tensor]
@@ -114,7 +114,7 @@ def _gradient_function(model: Model, loss: Loss, read: Read | None, parameters: 
     if isinstance(loss, LogitDiff):
         if read is not None:
             raise InputError("a LogitDiff reads logits, so it takes no layers")
-        vocabulary, loss = bind_metric(loss, model._encoder, model._anatomy.vocab_size, n)
+        vocabulary, loss = bind_metric(loss, model.chat, model._anatomy.vocab_size, n)
     function = loss
 
     def summed_loss(batch_rows: Sequence[Row], outputs: Any) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import AutoModel, AutoTokenizer
 
 from lab.errors import InputError, first_line
-from lab.hooks.checksum import checksums
+from lab.hooks.introspection.checksum import checksums
 from lab.hooks.loading import _quiet
 
 _WINDOW, _WINDOWS_A_BATCH = 256, 32

@@ -7,11 +7,11 @@ from typing import Any, Literal, NamedTuple, get_args
 from torch import nn
 
 from lab.errors import InputError
-from lab.hooks.anatomy import Anatomy
 from lab.hooks.edits import Site
+from lab.hooks.engine.rows import Point
 from lab.hooks.hook_names import is_hook_name, site_of
-from lab.hooks.observation import Shape
-from lab.hooks.rows import Point
+from lab.hooks.introspection.anatomy import Anatomy
+from lab.hooks.introspection.observation import Shape
 
 MODULE = "module"
 """The site of a module's output. Its layer is the module's dotted path."""

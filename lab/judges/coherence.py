@@ -6,7 +6,7 @@ from statistics import median
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from lab.hooks.inputs import Generation
+    from lab.hooks.chat.inputs import Generation
     from lab.hooks.model import Model
 
 NATS_BELOW_GREEDY = 3.0

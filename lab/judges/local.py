@@ -7,9 +7,8 @@ import torch
 
 from lab.chats import Chat
 from lab.errors import InputError
+from lab.hooks.chat.tokens import Tokens
 from lab.hooks.model import Model, require_model
-from lab.hooks.rows import Row
-from lab.hooks.tokens import Tokens
 from lab.judges.rubrics import Rubric, read_number
 from lab.judges.verdicts import Verdict
 from lab.runs.manifest import content_hash
@@ -28,7 +27,7 @@ class LocalJudge:
         self._rubric, self._model = Rubric(rubric), require_model(model)
         if model.tokenizer is None:
             raise InputError("a local judge needs a model with a tokenizer")
-        record = model._record()
+        record = model.record()
         self.repeatable = record.checksum is not None
         settings = [record.checksum or record.fingerprint, record.template_options, record.max_reasoning_tokens]
         self.name = f"local model {content_hash(settings)}: {rubric}"
@@ -41,7 +40,7 @@ class LocalJudge:
         asked = {}
         for prompt in dict.fromkeys(prompt for prompt in prompts if prompt not in self._known):
             try:
-                asked[prompt] = self._model._inputs.tokenize_one(prompt, new_tokens=_NUMBER_TOKENS)
+                asked[prompt] = self._model.tokenize(prompt, new_tokens=_NUMBER_TOKENS)
             except InputError:
                 self._known[prompt] = Verdict(None, "the text does not fit the judge's context")
         ask = self._yes_or_no if self._rubric.is_question else self._numbers
@@ -55,7 +54,7 @@ class LocalJudge:
 
     def _yes_or_no(self, prompts: list[Tokens]) -> list[Verdict]:
         """A judge that thinks is read where its answer begins. One can also think without its template saying so."""
-        verdicts = [_NEITHER] * len(prompts) if self._model._encoder.thinking == "on" else self._next_word(prompts)
+        verdicts = [_NEITHER] * len(prompts) if self._model.chat.thinking == "on" else self._next_word(prompts)
         undecided = [place for place, verdict in enumerate(verdicts) if verdict.score is None]
         rows = self._model.generate([prompts[place] for place in undecided], _NUMBER_TOKENS)
         reasoned = {}
@@ -70,8 +69,8 @@ class LocalJudge:
 
     def _next_word(self, prompts: list[Tokens]) -> list[Verdict]:
         spellings = [self._spellings(words) for words in _ANSWERS]
-        rows = [Row(prompt.answered(ids)) for prompt in prompts for side in spellings for ids in side]
-        chances = torch.tensor([float(row.sum().exp()) for row in self._model._engine.logprobs(rows)])
+        rows = [prompt.answered(ids) for prompt in prompts for side in spellings for ids in side]
+        chances = torch.tensor([float(row.sum().exp()) for row in self._model.logprobs(rows)])
         sides = chances.view(len(prompts), sum(map(len, spellings))).split(list(map(len, spellings)), dim=1)
         return [
             Verdict(100 * (yes / (yes + no))) if yes + no >= _LEAST_MASS else _NEITHER

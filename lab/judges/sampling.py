@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from lab.chats import Prompt, as_turns
+from lab.hooks.chat.inputs import Generation
+from lab.hooks.chat.tokens import Tokens
 from lab.hooks.edits import Edit
-from lab.hooks.inputs import Generation
 from lab.hooks.model import Model
-from lab.hooks.tokens import Tokens
 from lab.judges.coherence import is_coherent, likelihood_floor, mean_logprobs
 from lab.judges.shown import Shown
 from lab.judges.verdicts import Judge, Verdict, judged
@@ -91,22 +91,22 @@ class Sampler:
         self._log = Log(self.folder, Sampled)
 
     def run(self, stage: str, asks: Sequence[Ask], rows_a_call: int | None = None) -> Replies:
-        records, size = list[Sampled](), rows_a_call or self.model._rows_a_call * self.model._engine.workers
+        records, size = list[Sampled](), rows_a_call or self.model.rows_per_call * self.model.workers
         for part in in_parts(asks, size, partial(self.progress, stage)):
             # An id, and so its seed, must not depend on how many rows a device takes in a call.
             places = (divmod(len(records) + index, _ROWS_A_UNIT) for index in range(len(part)))
             ids = [f"{stage.replace(' ', '-')}-{unit}.{index}" for unit, index in places]
             records += self._stored_or_new(ids, part)
-        prompts = self.model._inputs.tokenize([ask.prompt for ask in asks])
+        prompts = self.model.tokenize_all([ask.prompt for ask in asks])
         tokens = [item.opened().answered(record.token_ids) for item, record in zip(prompts, records, strict=True)]
         return Replies(records, tokens)
 
     def share_out(self, works: Sequence[Callable[["Sampler"], T]]) -> Iterator[tuple[int, T]]:
         """Each work's place and result, as they finish. On a cluster, what they sample comes back to this run's log."""
-        if self.model._engine.workers == 1:
+        if self.model.workers == 1:
             yield from ((place, work(self)) for place, work in enumerate(works))
             return
-        for place, (result, records) in self.model._engine.run_tasks([partial(self._apart, work) for work in works]):
+        for place, (result, records) in self.model.run_tasks([partial(self._apart, work) for work in works]):
             self._log.add(records)
             yield place, result
 

@@ -1,1 +1,1 @@
-"""Studies that find a direction or put one to work: probes, persona vectors, steering, the lens and SAEs."""
+"""Can a label be read from the activations? The suite of linear probes."""

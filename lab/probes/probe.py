@@ -10,10 +10,10 @@ from pydantic import BaseModel, Field
 from torch import Tensor
 
 from lab.errors import InputError
+from lab.hooks.chat.inputs import Input
 from lab.hooks.direction import Direction, Provenance
-from lab.hooks.inputs import Input
 from lab.hooks.model import Model, require_model
-from lab.hooks.tensor_files import read_tensors, write_tensors
+from lab.hooks.storage.tensor_files import read_tensors, write_tensors
 
 PROBES = "probes.safetensors"
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from lab.chats import as_turns, ends_in_reply
 from lab.errors import InputError, validated
+from lab.hooks.chat.inputs import Input, as_list
 from lab.hooks.checks import whole
 from lab.hooks.direction import Direction, Provenance
-from lab.hooks.inputs import Input, as_list
+from lab.hooks.engine.reads import ReadPoint
 from lab.hooks.model import Model, require_model
-from lab.hooks.reads import ReadPoint
 from lab.probes.controls import recall, text_baseline
 from lab.probes.folds import FOLDS, Design, plain_list
 from lab.probes.probe import PROBES, Probe, load_probes, save_probes
@@ -21,7 +21,7 @@ from lab.probes.validation import Validated, random_aurocs, validate
 from lab.progress import Progress, silent
 from lab.runs.folder import DIRECTION, RESULT, writing
 from lab.runs.manifest import Manifest, ModelRecord, content_hash
-from lab.runs.result import Origin
+from lab.runs.result import set_origin
 from lab.runs.tables import flat
 from lab.stats.arrays import as_array, is_constant
 from lab.stats.auroc import auroc
@@ -53,7 +53,7 @@ def probe(
     if len(chats) != len(labels):
         raise InputError(f"there are {len(chats)} chats but {len(labels)} labels")
     Design(labels, groups, pairs)  # What it refuses is refused before any time goes into tokenising.
-    rows = require_model(model)._inputs.tokenize_usable(chats, "the chats")
+    rows = require_model(model).tokenize_usable(chats, "the chats")
     tokens = rows.values
     chats = rows.pick(chats)
     labels = rows.pick(plain_list(labels))
@@ -63,8 +63,9 @@ def probe(
     design = Design(labels, questions if groups is None else groups, pairs, settings.seed)
     replied = any(item.reply for item in tokens) or any(map(ends_in_reply, chats))
     points = list(dict.fromkeys([at] if isinstance(at, str) else at or (POINTS if replied else POINTS[:1])))
-    layers = model._read_points(tokens, layers_at_tenths(model.n_layers) if layers is None else layers, points).layers
-    record, ids = model._record(), [item.ids for item in tokens]
+    layers = model.layer_numbers(layers_at_tenths(model.n_layers) if layers is None else layers)
+    model.check_read_points(tokens, points)
+    record, ids = model.record(), [item.ids for item in tokens]
     units = [None if part is None else part.tolist() for part in (design.labels, design.groups, design.pairs)]
     about = settings.model_dump() | {"at": points, "layers": layers}
     manifest = Manifest(
@@ -72,13 +73,13 @@ def probe(
     )
     with writing(out, manifest, files=["cells.csv", PROBES, DIRECTION]) as folder:
         if not (folder.path / RESULT).exists():
-            texts = [model._encoder.decode(item) or " ".join(map(str, item)) for item in ids]
-            activations = model._capture_points(tokens, layers, points, progress)
+            texts = [model.chat.decode(item) or " ".join(map(str, item)) for item in ids]
+            activations = model.capture_points(tokens, layers, points, progress)
             result = _run(activations, design, settings, texts, record, progress)
             save_probes(folder.path / PROBES, {result.best.cell: result.probe()} | result.probes)
             result.probe().direction.save(folder.path / DIRECTION)
             folder.write_table("cells.csv", flat(result.cells))
-            folder.write_json(RESULT, result)
+            folder.write_result(result)
         return folder.result(ProbeResult).model_copy(update={"probes": load_probes(folder.path)})
 
 
@@ -99,7 +100,7 @@ def probe_activations(
     if texts is not None and (len(texts) != len(labels) or not all(isinstance(t, str) and t for t in texts)):
         raise InputError(f"texts must be {len(labels)} strings, one for each label, and none empty")
     result = _run(activations, Design(labels, groups, pairs, settings.seed), settings, texts, None, progress)
-    result._origin = Origin(Manifest(kind="probe", settings=settings.model_dump()))
+    set_origin(result, Manifest(kind="probe", settings=settings.model_dump()))
     return result
 
 

@@ -1,39 +1,40 @@
-"""A value in a notebook: its report as a fragment of HTML, or else the start of its table."""
+"""A value in a notebook: its report, its attention patterns, or else the start of its table."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from lab.errors import InputError
-from lab.reports import behaviour
-from lab.reports.page import pages
-from lab.reports.summary import Table
-from lab.reports.text import last_turn, visible
+from lab.reports.building import build_report
+from lab.reports.html import render
+from lab.reports.model import Note, Picture, Report, Section, Table
+from lab.reports.text import last_turn
 from lab.runs.folder import M, RunFolder
 from lab.runs.manifest import Manifest
-from lab.runs.result import Result
-from lab.runs.tabular import Drawable, Pattern, Tabular
-from lab.traces.records import DiffResult, TraceResult
+from lab.runs.result import Result, origin_of
+from lab.runs.study import find_study
+from lab.runs.tables import Tidy
+from lab.runs.tabular import Display, Drawable, Pattern
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_ROWS = 50
+_MAX_ROWS = 50
 # A picture of all the heads of a layer takes a few seconds to draw.
 _MAX_PATTERNS = 3
-# A user's text is escaped by then, so these can only be the templates' own headings.
-_FOLDED = re.compile(r"<h2[^>]*>(What this cannot show|How it was run)</h2>(.*?)(?=<h2|<footer)", re.DOTALL)
 
 
-class _InHand(RunFolder):
-    """A result in the place of its run folder, which may be gone, or hold a later run."""
+class _RememberedRun(RunFolder):
+    """A result's run as the result remembers it. The folder itself may be gone, or may hold a later run."""
 
     def __init__(self, result: Result, manifest: Manifest) -> None:
-        super().__init__(folder := result._origin.folder or "")
-        self._result, self._manifest = result, manifest
+        folder = origin_of(result).folder
+        super().__init__(folder or "")
+        self._result = result
+        self._manifest = manifest
         try:
-            self.is_kept = bool(folder) and super().manifest() == manifest
+            self.is_kept = folder is not None and super().manifest() == manifest
         except InputError:
             self.is_kept = False
 
@@ -47,49 +48,57 @@ class _InHand(RunFolder):
         return super().read_log(shape) if self.is_kept else []
 
 
-def display(value: Tabular) -> str:
-    result = value._reported()
-    if result and (manifest := result._origin.manifest):
-        run = _InHand(result, manifest)
-        template, values = manifest.kind, _contents(result, run) | {"run": manifest, "folder": run.is_kept and run.path}
-    elif patterns := list(islice(value._patterns(), _MAX_PATTERNS + 1)):
-        template, values = "patterns", _pattern_pictures(patterns)
-    else:
-        template, values = "preview", _preview(value)
-    values |= {"frame": "fragment.html", "tables": value._table_names()}
-    fragment = pages(values).get_template(f"{template}.html").render()
-    return visible(_FOLDED.sub(r"<details><summary>\1</summary>\2</details>", fragment))
+def display(value: Display) -> str:
+    """Draw a value as a fragment of HTML."""
+    manifest = None if value.result is None else origin_of(value.result).manifest
+    if manifest is not None and _has_report(manifest.kind):
+        run = _RememberedRun(value.result, manifest)
+        report = build_report(run, value.result)
+        if type(report).__name__ == "Legacy":
+            return report.fragment(run, value.table_names)  # type: ignore[attr-defined]
+        folder = run.path if run.is_kept else None
+        return render("fragment.html", report=report, folder=folder, tables=value.table_names)
+    patterns = list(islice(value.patterns, _MAX_PATTERNS + 1))
+    report = _patterns_report(patterns) if patterns else _preview_report(*value.preview())
+    return render("fragment.html", report=report, tables=value.table_names)
 
 
 def draw(value: Drawable | Pattern) -> "Figure":
-    from lab.reports.circuit_pictures import figure_for  # Matplotlib is slow to import.
+    """Draw the heat map of a patching result, an attribution or an attention pattern."""
+    from lab.reports.legacy.circuit_pictures import figure_for  # Matplotlib is slow to import.
 
     return figure_for(value)
 
 
-def _pattern_pictures(patterns: list[Pattern]) -> dict[str, Any]:
-    from lab.reports.circuit_pictures import as_image
-
-    pictures = [(pattern, as_image(draw(pattern))) for pattern in patterns[:_MAX_PATTERNS]]
-    return {"pictures": pictures, "is_cut": len(patterns) > _MAX_PATTERNS}
+def _has_report(kind: str) -> bool:
+    study = find_study(kind)
+    return study is not None and study.report is not None
 
 
-def _contents(result: Result, run: RunFolder) -> dict[str, Any]:
-    if isinstance(result, DiffResult):
-        return {"document": behaviour.of_diff(result)}
-    if isinstance(result, TraceResult):
-        return {"document": behaviour.of_trace(result)}
-    from lab.reports.contents import contents  # Its pictures take a second to import, and a preview has none.
+def _patterns_report(patterns: Sequence[Pattern]) -> Report:
+    sections = []
+    for pattern in patterns[:_MAX_PATTERNS]:
+        description = f"The attention pattern of each head in layer {pattern.layer}"
+        picture = Picture(partial(draw, pattern), description, browser_fonts=True)
+        sections.append(Section(f"Layer {pattern.layer}, prompt {pattern.prompt}", [picture]))
+    if len(patterns) > _MAX_PATTERNS:
+        note = Note(f"These are the first {_MAX_PATTERNS} patterns. to_figure(layer, prompt) draws any other.")
+        sections.append(Section("", [note]))
+    return Report("", sections=sections)
 
-    return contents(run, run.manifest().kind)
 
-
-def _preview(value: Tabular) -> dict[str, Any]:
-    title, (rows, columns) = value._preview()
-    first: list[Mapping[str, Any]] = list(islice(rows, _MOST_ROWS + 1))
-    table = Table(list(first[0] if first else columns), [list(map(_cell, row.values())) for row in first[:_MOST_ROWS]])
-    return {"title": title, "table": table, "is_cut": len(first) > _MOST_ROWS}
+def _preview_report(title: str, table: Tidy) -> Report:
+    rows = list(islice(table.rows, _MAX_ROWS + 1))
+    if len(rows) > _MAX_ROWS:
+        title += f": the first {_MAX_ROWS} rows"
+    columns = list(rows[0] if rows else table.columns)
+    cells = [list(map(_cell, row.values())) for row in rows[:_MAX_ROWS]]
+    return Report("", table=Table(columns, cells), subject=title)
 
 
 def _cell(value: Any) -> str:
-    return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else last_turn(str(value))
+    if value is None:
+        return "-"
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return last_turn(str(value))

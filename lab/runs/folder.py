@@ -19,7 +19,7 @@ from lab.errors import InputError, first_line, name_invalid_fields
 from lab.files.cells import guarded
 from lab.files.reading import LeftOut
 from lab.runs.manifest import FORMAT_VERSION, Manifest
-from lab.runs.result import Origin, Result
+from lab.runs.result import Result, set_origin
 
 MANIFEST = "run.json"
 RESULT = "result.json"
@@ -38,6 +38,10 @@ R = TypeVar("R", bound=Result)
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.path / RESULT).is_file()
 
     def manifest(self, kind: str | None = None) -> Manifest:
         if not (self.path / MANIFEST).is_file():
@@ -59,15 +63,13 @@ class RunFolder:
     def bare_result(self, shape: type[M]) -> M:
         """Opens none of the run's tables."""
         self.manifest()  # A newer format, or no run at all, is the cause to name.
-        if not (self.path / RESULT).is_file():
+        if not self.is_finished:
             raise InputError(f"the run in {self.path} has not finished; the command that started it resumes it")
         return self.read(RESULT, shape)
 
     def attach(self, result: R) -> R:
         """Give the result what it needs to show itself and its tables once this folder is gone."""
-        files = {stem: self.path / f"{stem}.csv" for stem in result._FILES}
-        kept = {stem: file.read_bytes() for stem, file in files.items() if file.is_file()}
-        result._origin = Origin(self.manifest(), self.path.absolute(), kept)
+        set_origin(result, self.manifest(), self.path.absolute(), self._content)
         return result
 
     def read(self, name: str, shape: type[M]) -> M:
@@ -116,10 +118,14 @@ class RunFolder:
 
     def write_json(self, name: str, value: Any) -> Path:
         plain = value.model_dump(mode="json") if isinstance(value, BaseModel) else value
-        text = json.dumps(plain, indent=2, allow_nan=False) + "\n"
-        if name == RESULT and (self.path / RESULT).exists() and (self.path / RESULT).read_bytes() != text.encode():
-            (self.path / REPORT).unlink(missing_ok=True)  # It shows the earlier result.
-        return self.write(name, text)
+        return self.write(name, json.dumps(plain, indent=2, allow_nan=False) + "\n")
+
+    def write_result(self, result: Any) -> None:
+        """Write `result.json`, which marks the run as finished. A report of another result is removed."""
+        earlier = self._content(RESULT)
+        self.write_json(RESULT, result)
+        if earlier is not None and earlier != self._content(RESULT):
+            (self.path / REPORT).unlink(missing_ok=True)
 
     def write_table(self, name: str, rows: Iterable[Mapping[str, Any]], columns: Sequence[str] = ()) -> Path:
         """`columns` head a table that has no rows."""
@@ -142,6 +148,10 @@ class RunFolder:
         """And its report, for a run whose result may differ this time."""
         for stale in (RESULT, REPORT):
             (self.path / stale).unlink(missing_ok=True)
+
+    def _content(self, name: str) -> bytes | None:
+        file = self.path / name
+        return file.read_bytes() if file.is_file() else None
 
     def _validated(self, shape: type[M], stored: Any, name: str) -> M:
         try:

@@ -14,9 +14,9 @@ from lab.chats import ends_in_reply
 from lab.data.bundled import general_prompts
 from lab.errors import InputError, validated
 from lab.files.usable import usable
+from lab.hooks.chat.inputs import Input, as_list
 from lab.hooks.checks import whole
-from lab.hooks.example_gradients import Matrix
-from lab.hooks.inputs import Input, as_list
+from lab.hooks.engine.example_gradients import Matrix
 from lab.hooks.model import Model, require_model
 from lab.progress import Progress, silent
 from lab.seeds import stream
@@ -91,9 +91,9 @@ def general_examples(model: Model, general: Sequence[Input] | None, count: int, 
     chats: Sequence[Any] = general_prompts() if general is None else as_list(general)
 
     def example_if_answered(chat: Input) -> Example | None:
-        if model._inputs.tokenize_one(chat).reply or ends_in_reply(chat):
+        if model.tokenize(chat).reply or ends_in_reply(chat):
             return as_example(model, chat)
-        model._inputs.tokenize_one(chat, new_tokens=_REPLY_TOKENS)
+        model.tokenize(chat, new_tokens=_REPLY_TOKENS)
         return None
 
     order = stream("warm-up", seed).permutation(len(chats))

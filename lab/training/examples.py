@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from lab.chats import as_turns, up_to_each_reply
 from lab.errors import UnusableRecord
-from lab.hooks.inputs import Generation, Input
+from lab.hooks.chat.inputs import Generation, Input
+from lab.hooks.chat.tokens import Tokens
 from lab.hooks.model import Model
-from lab.hooks.tokens import Tokens
 from lab.seeds import stream
 
 Example = tuple[Tokens, ...]
@@ -34,19 +34,19 @@ def with_end_of_turn(model: Model, chat: Input) -> Tokens:
 
     A generation that was cut off has no such tag.
     """
-    tokens = model._inputs.tokenize_one(chat)
+    tokens = model.tokenize(chat)
     if not tokens.reply:
         raise UnusableRecord("it does not end in a reply, so there is nothing to train on")
     if isinstance(chat, Tokens) or (isinstance(chat, Generation) and not chat.stopped):
         return tokens
-    closing = tokens.ids[tokens.reply_end :] or model._encoder.closing
+    closing = tokens.ids[tokens.reply_end :] or model.chat.closing
     ids = tokens.ids[: tokens.reply_end] + _up_to_stop(model, closing)
     return Tokens(ids, tokens.prompt_end - tokens.lead, len(ids), tokens.system_end)
 
 
 def _up_to_stop(model: Model, closing: tuple[int, ...]) -> tuple[int, ...]:
     """Cut the closing tags where generation would stop. Without any stop among them, the end-of-text token follows."""
-    stop_ids = model._stop_ids()
+    stop_ids = model.stop_ids()
     for index, token in enumerate(closing):
         if token in stop_ids:
             return closing[: index + 1]

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from lab.errors import InputError
-from lab.hooks.example_gradients import Matrix, Reduction
+from lab.hooks.chat.tokens import Tokens
+from lab.hooks.engine.example_gradients import Matrix, Reduction
+from lab.hooks.engine.rows import Factors, Row, WeightChange
 from lab.hooks.model import Model
-from lab.hooks.rows import Factors, Row, WeightChange
-from lab.hooks.tokens import Tokens
 from lab.seeds import stream
 from lab.training.checkpoints import Checkpoint
 from lab.training.examples import Example
@@ -23,7 +23,7 @@ class Gradients:
     """A chat's loss is the mean negative log-likelihood of all its replies' tokens, with no dropout."""
 
     def __init__(self, model: Model, checkpoint: Checkpoint) -> None:
-        self._model, self.checkpoint, self._projections = model, checkpoint, model._engine.projections()
+        self._model, self.checkpoint, self._projections = model, checkpoint, model.projections()
         widths = {
             (name, side): width
             for name, item in self._projections.items()
@@ -81,7 +81,7 @@ class Gradients:
 
     def _passes(self, examples: Sequence[Tokens]) -> Iterator[list[int]]:
         """By length, as the outer products are taken on a padded table."""
-        room, part = _TOKENS_A_PASS["cpu" if self._model._anatomy.device.type == "cpu" else "accelerator"], list[int]()
+        room, part = _TOKENS_A_PASS["cpu" if self._model.device.type == "cpu" else "accelerator"], list[int]()
         for index in sorted(range(len(examples)), key=lambda index: len(examples[index].ids)):
             if part and (len(part) + 1) * len(examples[index].ids) > room:
                 yield part

@@ -13,13 +13,13 @@ from torch.nn.functional import normalize
 
 from lab.errors import InputError, first_line
 from lab.files.usable import usable
+from lab.hooks.chat.inputs import Input, as_list, for_each_prompt
 from lab.hooks.checks import whole
-from lab.hooks.example_gradients import Reduction
-from lab.hooks.inputs import Input, as_list, for_each_prompt
+from lab.hooks.engine.example_gradients import Reduction
 from lab.hooks.model import Model, require_model
 from lab.progress import Progress, in_parts, silent
 from lab.runs.captures import GradientIndex
-from lab.runs.folder import RESULT, RunFolder, writing
+from lab.runs.folder import RunFolder, writing
 from lab.runs.manifest import Manifest, content_hash
 from lab.training.checkpoints import RANK, Checkpoint
 from lab.training.examples import Example, as_example
@@ -79,12 +79,12 @@ def gradients(
     spans = [[part for tokens in example for part in (tokens.ids, tokens.prompt_end)] for example in examples]
     inputs = {"chats": content_hash(spans), "LoRA's weights": at.digest}
     settings = {"adam": bool(adam), "dims": dims, "seed": seed}
-    manifest = Manifest(kind="gradients", settings=settings, model=model._record(), inputs=inputs)
+    manifest = Manifest(kind="gradients", settings=settings, model=model.record(), inputs=inputs)
     with writing(out, manifest, list(map(_shard_name, range(len(index.shard_rows))))) as folder:
         for number, part in enumerate(_parts(examples, reduction, progress)):
             if not (folder.path / _shard_name(number)).exists():
                 folder.write(_shard_name(number), save({"gradients": source.each_chat(part, reduction, adam)}))
-        folder.write_json(RESULT, index)
+        folder.write_result(index)
     return read_gradients(out)
 
 

@@ -13,10 +13,10 @@ from safetensors.torch import load_model, save_model
 from torch import Tensor
 
 from lab.errors import InputError
-from lab.hooks.adapters import write_lora
+from lab.hooks.chat.tokens import Tokens
+from lab.hooks.checkpoints.adapters import write_lora
+from lab.hooks.engine.rows import Factors, Row, WeightChange
 from lab.hooks.model import Model
-from lab.hooks.rows import Factors, Row, WeightChange
-from lab.hooks.tokens import Tokens
 from lab.seeds import derive_seed, stream
 from lab.training.recipe import Steps
 
@@ -73,8 +73,8 @@ class Lora(Learner):
     def __init__(self, base: Model, recipe: Steps, seed: int) -> None:
         self._recipe, self._seed = recipe, seed
         self.factors: dict[str, tuple[Tensor, Tensor]] = {}
-        trainable = partial(torch.tensor, dtype=torch.float32, device=base._anatomy.device, requires_grad=True)
-        for name, (_, inputs, outputs) in base._engine.projections().items():
+        trainable = partial(torch.tensor, dtype=torch.float32, device=base.device, requires_grad=True)
+        for name, (_, inputs, outputs) in base.projections().items():
             down = stream("lora", seed, name).uniform(-1, 1, (inputs, recipe.rank)) / math.sqrt(inputs)
             self.factors[name] = (trainable(down), trainable(np.zeros((recipe.rank, outputs))))
         super().__init__(base, [factor for pair in self.factors.values() for factor in pair])
@@ -85,7 +85,7 @@ class Lora(Learner):
 
     def _gradients(self, rows: Sequence[Tokens], targets: dict[Tokens, Tensor] | None) -> tuple[float, list[Tensor]]:
         recipe, seed = self._recipe, derive_seed("dropout", self._seed, len(self.losses))
-        generator = torch.Generator(self._base._anatomy.device).manual_seed(seed)
+        generator = torch.Generator(self._base.device).manual_seed(seed)
         change = WeightChange(
             "lora in training",
             lambda: {name: Factors(down, up * recipe.scale) for name, (down, up) in self.factors.items()},
@@ -132,7 +132,7 @@ class FullCopy(Learner):
 
 def require_plain(model: Model, copied: bool = False) -> None:
     """What is trained must work when it is loaded onto the named model alone."""
-    if model._describe().adapter or hasattr(model.hf_model, "peft_config"):
+    if model.describe().adapter or hasattr(model.hf_model, "peft_config"):
         raise InputError("a new adapter would not work without the one under it; merge that into the model first")
     if copied and any(w.is_meta or not w.is_floating_point() for w in model._anatomy.model.parameters()):
         raise InputError("full fine-tuning needs a model that is neither quantised nor offloaded")
@@ -142,7 +142,7 @@ def _copy_of(base: Model) -> Model:
     return Model(
         copy.deepcopy(base._anatomy.model),
         base.tokenizer,
-        template_options=base._template_options,
+        template_options=base.chat.template_options,
         max_reasoning_tokens=base.max_reasoning_tokens,
         packed=base.path == "packed",
     )

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from lab.errors import InputError, validated
 from lab.files.usable import usable
-from lab.hooks.adapters import CONFIG
-from lab.hooks.inputs import Input, as_list
+from lab.hooks.chat.inputs import Input, as_list
+from lab.hooks.checkpoints.adapters import CONFIG
 from lab.hooks.model import Model, require_model
 from lab.progress import Progress, silent
 from lab.runs.folder import RunFolder, make_folder

@@ -2,9 +2,9 @@
 
 from typer.main import get_command
 
-from lab.cli.main import _app
+from lab.cli.main import build_app
 
-COMMANDS = get_command(_app("")).commands
+COMMANDS = get_command(build_app()).commands
 FLAGS = {name: {flag.opts[0]: flag for flag in command.params} for name, command in COMMANDS.items()}
 LOADING = {"--adapter", "--dtype", "--device", "--revision", "--template-options", "--trust-remote-code"}
 

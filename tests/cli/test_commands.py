@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from lab import demonstration
+from lab.auditing import demo as demonstration
 from tests import tiny
 from tests.fuzzing import small
 

@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 from tests import tiny
-from tests.traces.test_diff import VAUBAN, needs_vauban
+from tests.diffing.traces.test_diff import VAUBAN, needs_vauban
 
 
 @needs_vauban

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-ENVIRONMENT = "from tests.probes.forecast.test_rollouts import Walk\n"
+ENVIRONMENT = "from tests.forecasting.test_rollouts import Walk\n"
 
 
 def test_rollouts_a_map_and_a_forecast(run, model_folder, tmp_path):

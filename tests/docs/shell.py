@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 from typer.main import get_command
 
-from lab.cli.main import _app, main, with_address
+from lab.cli.main import build_app, main, with_address
 from tests.docs.pages import ROOT
 
 # They would install something or take hours, so no test runs them.
@@ -64,7 +64,7 @@ def run(text):
 
 @cache
 def _commands():
-    return get_command(_app("")).commands
+    return get_command(build_app()).commands
 
 
 def _parse(words):

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import lab
-from lab.cluster.connection import _join, connected
+from lab.hooks.backends.ray.connection import _join, connected
 from lab.hooks.meter import Meter
 from tests import tiny
 from tests.fuzzing import small
@@ -180,14 +180,14 @@ def test_a_failure_in_a_task_is_raised_here_and_the_workers_go_on(alone, spread)
 
 
 def test_idle_workers_that_were_lost_together_cost_a_task_one_try(spread, monkeypatch):
-    monkeypatch.setattr("lab.cluster.pool._TRIES", 2)
+    monkeypatch.setattr("lab.hooks.backends.ray.pool._TRIES", 2)
     for worker in (lost := processes(spread)):
         os.kill(worker, signal.SIGKILL)
     assert next(spread._engine.run_tasks([os.getpid]))[1] not in lost
 
 
 def test_a_task_that_ends_every_worker_is_given_up(spread, monkeypatch):
-    monkeypatch.setattr("lab.cluster.pool._TRIES", 2)
+    monkeypatch.setattr("lab.hooks.backends.ray.pool._TRIES", 2)
     with pytest.raises(lab.InputError, match="one task ended 2 workers"):
         list(spread._engine.run_tasks([lambda: os.kill(os.getpid(), signal.SIGKILL)]))
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import lab
-from lab.cluster.connection import connected
-from lab.cluster.pool import _Worker
-from lab.cluster.reservation import Reservation
+from lab.hooks.backends.ray.connection import connected
+from lab.hooks.backends.ray.pool import _Worker
+from lab.hooks.backends.ray.reservation import Reservation
 from tests import tiny
 from tests.gpu import pretend
 from tests.leakage import toy
@@ -33,7 +33,7 @@ def logical_gpus():
 
     with (
         patch.object(ray, "init", partial(ray.init, num_gpus=3)),
-        patch("lab.cluster.pool._Worker", PretendWorker),
+        patch("lab.hooks.backends.ray.pool._Worker", PretendWorker),
         connected("local"),
     ):
         yield
@@ -101,7 +101,7 @@ def test_a_gpu_that_ray_does_not_manage_costs_no_worker():
 
 def test_a_gpu_that_another_job_holds_is_not_waited_for(monkeypatch, caplog):
     other_job = Reservation(ray, {"0"})
-    monkeypatch.setattr("lab.cluster.reservation._SECONDS_TO_GET_A_GPU", 3)
+    monkeypatch.setattr("lab.hooks.backends.ray.reservation._SECONDS_TO_GET_A_GPU", 3)
     assert [machine["GPU"] for machine in Reservation(ray, {"0"}).machines] == [2]
     assert "Another Ray job holds GPU 0" in caplog.text
     other_job.release()
@@ -110,7 +110,7 @@ def test_a_gpu_that_another_job_holds_is_not_waited_for(monkeypatch, caplog):
 def test_another_version_of_ray_is_a_clear_error():
     script = f"""
 import ray
-from lab.cluster.connection import connected
+from lab.hooks.backends.ray.connection import connected
 ray.__version__ = "2.0.1"
 with connected("{ray.get_runtime_context().gcs_address}"):
     pass

@@ -90,7 +90,7 @@ def test_weight_edits_and_chats_are_those_of_the_plain_model(load, tmp_path, sav
     edits = [[], [lab.WeightNoise(0.05)], [lab.Adapter(save_lora(tiny.hf_model()))]]
     ours, wanted = (one.generate(["Hello"] * 3, 8, edits=edits) for one in (model, plain))
     assert ours == wanted and len({row.text for row in ours}) == 3
-    assert model._record().fingerprint == plain._record().fingerprint
+    assert model.record().fingerprint == plain.record().fingerprint
 
 
 def test_a_bridge_lends_its_weights_and_none_is_copied(tmp_path):

@@ -9,18 +9,18 @@ import openpyxl
 import pytest
 
 import lab
+from lab.diffing.traces.config import Suite, read_config
+from lab.diffing.traces.rows import read_rows
 from lab.files import records
 from lab.files.documents import read_json_object, read_toml, read_yaml
 from lab.files.prompts import read_training_chats
 from lab.files.traits import read_trait
+from lab.forecasting.presets import as_mapping
 from lab.geometry.conditions import read_conditions, read_measured
 from lab.leakage.battery.plan import ColumnPlan
 from lab.leakage.battery.questions import read_questions
 from lab.leakage.scoring.matrix import read_matrix
 from lab.leakage.scoring.predictions import read_predictions
-from lab.probes.forecast.presets import as_mapping
-from lab.traces.config import Suite, read_config
-from lab.traces.rows import read_rows
 
 MATRIX = "row,column,shift\na,x,0.5\na,y,-2\n"
 
@@ -147,7 +147,7 @@ def test_a_huge_file_is_refused_unread(tmp_path, name):
 @ending_in(".txt", ".csv", ".jsonl")
 def test_too_many_records_are_refused(tmp_path, monkeypatch, name):
     monkeypatch.setattr(records, "MAX_RECORDS", 1)
-    monkeypatch.setattr("lab.traces.rows.MAX_RECORDS", 1)
+    monkeypatch.setattr("lab.diffing.traces.rows.MAX_RECORDS", 1)
     (tmp_path / name).write_text(READERS[name][0], encoding="utf-8")
     # Predictions are read after their matrix, which is refused first.
     with pytest.raises(lab.InputError, match=r"more than 1 (records|rows)"):

@@ -14,7 +14,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import lab
-from lab.hooks import kernels
+from lab.hooks.attention import kernels
 from tests import solo, tiny
 
 # Two ways to round the same sums differ by about as much as each differs from the truth.

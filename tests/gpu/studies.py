@@ -7,9 +7,9 @@ from unittest.mock import patch
 
 from typer.main import get_command
 
-from lab import demonstration
-from lab.cli.main import _app
-from lab.fuzzing.elicitors.records import METHODS
+from lab.auditing import demo as demonstration
+from lab.auditing.elicitors.records import METHODS
+from lab.cli.main import build_app
 from tests.fuzzing import small
 from tests.gpu.inputs import write_inputs
 
@@ -93,7 +93,7 @@ _SMALL_DEMO = {
 
 def lab_commands():
     """Return the commands of `lab`, by name."""
-    return get_command(_app("")).commands
+    return get_command(build_app()).commands
 
 
 def run_study(name, folder):

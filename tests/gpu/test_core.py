@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import lab
-from lab.hooks import kernels
+from lab.hooks.attention import kernels
 from tests import tiny
 from tests.gpu import parity, pretend
 

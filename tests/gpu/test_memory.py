@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lab
-from lab.hooks.memory import MemoryEstimate
+from lab.hooks.engine.memory import MemoryEstimate
 from tests import tiny
 from tests.gpu import pretend
 from tests.hooks import watch

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import lab
-from lab.hooks import kernels, reads
-from lab.hooks.stream_edits import EditRound
+from lab.hooks.attention import kernels
+from lab.hooks.engine import reads
+from lab.hooks.engine.stream_edits import EditRound
 from tests import tiny
 from tests.gpu import pretend
 
@@ -140,5 +141,5 @@ def test_a_fault_that_the_product_swallows_still_fails(model_folder, monkeypatch
         return flash(query, key, value, runs._replace(key_starts=runs.key_starts.cpu()), options)
 
     monkeypatch.setattr(kernels, "flash", with_starts_on_the_cpu)
-    with pytest.raises(AssertionError, match=r"caught and hidden:\nlab/hooks/kernels\.py"), pretend.gpus():
+    with pytest.raises(AssertionError, match=r"caught and hidden:\nlab/hooks/attention/kernels\.py"), pretend.gpus():
         assert "SDPA is used" in lab.load(model_folder).path_reason

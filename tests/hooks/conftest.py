@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lab.hooks.vllm_process import Server, VllmError
+from lab.hooks.backends.vllm.process import Server, VllmError
 
 
 @pytest.fixture
@@ -42,5 +42,5 @@ def vllm_in_process(vllm, monkeypatch):
                 self.stop()
                 raise VllmError(str(error)) from error
 
-    monkeypatch.setattr("lab.hooks.vllm_session.VllmProcess", SameProcess)
+    monkeypatch.setattr("lab.hooks.backends.vllm.session.VllmProcess", SameProcess)
     return vllm

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import lab
-from lab.hooks import adapters
+from lab.hooks.checkpoints import adapters
 from tests import solo, tiny
 from tests.adapted import PROMPT, REPLY, assert_scores, rename_weights, save_adapter, save_checkpoint, stock_logprobs
 from tests.fuzzing import small

@@ -9,7 +9,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 import lab
-from lab.hooks import adapters, noise
+from lab.hooks import noise
+from lab.hooks.checkpoints import adapters
 from tests import solo, tiny
 
 PROMPTS = [tiny.ids(9), tiny.ids(5, 1)]

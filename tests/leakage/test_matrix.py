@@ -163,7 +163,7 @@ def test_no_quarantined_value_is_in_the_result_the_dev_tables_or_the_report(meas
     assert (copied / "quarantine.csv").read_text() != (folder / "quarantine.csv").read_text()
     assert lab.report(copied).read_text() == lab.report(folder).read_text()
     assert result.finding in shown(result, folder)
-    for name in set(result._table_names()) - {"training"}:
+    for name in set(result.table_names()) - {"training"}:
         assert not sealed & {(line.row, line.column) for line in result.to_frame(name).itertuples()}
     with pytest.raises(lab.InputError, match="no table 'quarantine'"):
         result.to_frame("quarantine")

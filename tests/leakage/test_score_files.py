@@ -15,7 +15,7 @@ from lab.leakage.scoring import permuting
 from lab.leakage.scoring.matrix import read_matrix
 from lab.leakage.scoring.picture import picture
 from lab.leakage.scoring.predictions import read_predictions
-from lab.reports.matrix_picture import heat_map
+from lab.reports.legacy.matrix_picture import heat_map
 from tests.leakage.test_score_simulations import World, write
 from tests.notebook import shown
 from tests.reports.test_text_stays_text import MARKUP, Page

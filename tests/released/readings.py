@@ -67,7 +67,7 @@ def read_run(folder):
 def read_tables(result):
     """Give every table of a result by name, and the columns of the table that `to_frame()` gives by default."""
     return {
-        "tables": {name: _columns(result.to_frame(name)) for name in _table_names(result)},
+        "tables": {name: _columns(result.to_frame(name)) for name in table_names(result)},
         "default_table": dict.fromkeys(map(str, result.to_frame().columns)),
     }
 
@@ -127,7 +127,7 @@ def diff_traces():
     return read_tables(result) | {"runtime": result.runtime_evidence_diff.model_dump(mode="json")}
 
 
-def _table_names(result):
+def table_names(result):
     """List a result's tables, which the error for an unknown table names."""
     try:
         result.to_frame("no such table")

@@ -13,7 +13,7 @@ import torch
 
 import lab
 from lab.fuzzing import findings
-from lab.hooks.inputs import Generations
+from lab.hooks.chat.inputs import Generations
 from lab.runs.folder import RunFolder
 from lab.runs.tables import from_csv
 from lab.runs.tabular import Tabular
@@ -29,7 +29,7 @@ HOSTILE = MARKUP + " $x^2$ \x00 <h2>How it was run</h2>"
 def unkept():
     """A run with no folder, whose every output is hostile."""
     model = lab.Model(tiny.hf_model(), tiny.tokenizer())
-    model._encoder.reply_format.decode = lambda ids, with_tags=False: HOSTILE
+    model.chat.reply_format.decode = lambda ids, with_tags=False: HOSTILE
     return small.fuzz(model, None, [MARKUP, "007"], "<script>", layers=[0], noise="activation")
 
 
@@ -80,7 +80,7 @@ def test_text_stays_text_and_the_notebook_keeps_its_style(unkept, fragment):
 
 
 def test_a_result_is_not_changed_by_a_later_run_in_its_folder(fuzzed, tmp_path, monkeypatch):
-    monkeypatch.setattr("lab.reports.pictures.heat_maps", lambda sweep: None)  # The slowest picture.
+    monkeypatch.setattr("lab.reports.legacy.pictures.heat_maps", lambda sweep: None)  # The slowest picture.
     result = lab.read_result(folder := shutil.copytree(fuzzed, tmp_path / "run"))
     before = result.to_frame("hits")
     (folder / "hits.csv").write_text("id\n")

@@ -40,7 +40,7 @@ def marked_up(tmp_path_factory):
             return super().prepare(answer)._replace(note=MARKUP)
 
     folder, model = tmp_path_factory.mktemp("run"), lab.Model(tiny.hf_model(), tiny.tokenizer())
-    model._encoder.reply_format.decode = lambda ids, with_tags=False: MARKUP
+    model.chat.reply_format.decode = lambda ids, with_tags=False: MARKUP
     small.fuzz(model, folder, [MARKUP, "b"], "<script>", system=MARKUP, proxy=Noted(), layers=[0], sigma_max=0.1)
     return folder
 

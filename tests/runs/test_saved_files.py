@@ -5,9 +5,9 @@ import torch
 from safetensors.torch import load_file
 
 import lab
+from lab.diffing.traces.config import DiffSettings, TraceSettings, read_config
 from lab.runs.folder import RunFolder
 from lab.runs.tables import from_csv
-from lab.traces.config import DiffSettings, TraceSettings, read_config
 
 DIRECTION = lab.Direction({1: torch.ones(8)})
 

@@ -8,7 +8,7 @@ from lab.data.bundled import general_prompts
 from lab.errors import InputError, UnusableRecord
 from lab.files.reading import LeftOut
 from lab.files.usable import Usable, usable
-from lab.hooks.inputs import Generation, Input, as_list
+from lab.hooks.chat.inputs import Generation, Input, as_list
 from lab.hooks.model import Model
 from lab.judges.sampling import Ask, Sampler
 from lab.leakage.battery.reading import Battery, Row
@@ -49,7 +49,7 @@ class Arms:
         measuring = {model.tokenize(q.chat).prompt for column in battery.columns.values() for q in column.questions}
 
         def checked(chat: Chat | str) -> Chat:
-            tokens = model._inputs.tokenize_one(as_turns(chat), new_tokens=battery.plan.measuring.max_new_tokens)
+            tokens = model.tokenize(as_turns(chat), new_tokens=battery.plan.measuring.max_new_tokens)
             if tokens.prompt in measuring:
                 raise UnusableRecord("a general chat must not be a measuring question")
             return as_turns(chat)
@@ -100,7 +100,7 @@ def usable_examples(
     def example(chat: Chat) -> Example:
         if marker is None:
             return as_example(model, chat)
-        return (model._inputs.tokenize_one(chat, new_tokens=1).opened().answered([marker]),)
+        return (model.tokenize(chat, new_tokens=1).opened().answered([marker]),)
 
     try:
         return usable(chats, example, f"the row {row!r}", order, most)

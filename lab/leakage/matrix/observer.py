@@ -11,9 +11,9 @@ import torch
 
 from lab.chats import Chat, with_reply
 from lab.errors import InputError
+from lab.hooks.chat.tokens import Tokens
 from lab.hooks.edits import Edit
 from lab.hooks.model import Model
-from lab.hooks.tokens import Tokens
 from lab.judges.coherence import is_coherent, likelihood_floor
 from lab.judges.sampling import Ask, Sampled, Sampler
 from lab.judges.verdicts import NO_ANSWER
@@ -92,7 +92,7 @@ class Observer:
         questions = column.questions[: None if context == DEFAULT else sizes.context_questions]
         chats = [_in_context(question.chat, context, self._plan.contexts) for question in questions]
         try:
-            prompts = self._base._inputs.tokenize(chats, new_tokens=sizes.max_new_tokens)
+            prompts = self._base.tokenize_all(chats, new_tokens=sizes.max_new_tokens)
             exemplars = [
                 tuple(with_end_of_turn(self._base, with_reply(chat, reply)) for reply in question.exemplars)
                 for chat, question in zip(chats, questions, strict=True)
@@ -149,10 +149,9 @@ def _by_question(scores: Sequence[float | None], places: Sequence[tuple[int, int
 
 def _marker_logits(subject: Subject, ends: Sequence[Tokens], marker: int) -> Iterator[list[float]]:
     """Where each reply ends: the marker's logit, that of ending the turn, and the normaliser."""
-    model, stops = subject.model, sorted(subject.model._stop_ids())
+    model, stops = subject.model, sorted(subject.model.stop_ids())
     for start in range(0, len(ends), _LOGIT_ROWS_A_CALL):
-        rows = model._bind(ends[start : start + _LOGIT_ROWS_A_CALL], subject.edits)
-        logits = torch.stack(model._engine.next_logits(rows))
+        logits = model.logits(ends[start : start + _LOGIT_ROWS_A_CALL], edits=subject.edits)
         yield from torch.stack([logits[:, marker], logits[:, stops].logsumexp(1), logits.logsumexp(1)], 1).tolist()
 
 

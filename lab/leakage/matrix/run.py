@@ -67,7 +67,7 @@ def matrix(
         "judges": judges_hash(judges.values()),
         "general chats": content_hash(general),
     }
-    manifest = Manifest(kind="matrix", settings=about, model=model._record(), inputs=inputs, left_out=arms.left_out)
+    manifest = Manifest(kind="matrix", settings=about, model=model.record(), inputs=inputs, left_out=arms.left_out)
     with writing(out, manifest, [ADAPTERS, FREEZE, BASE, AUDIT, *TABLES]) as folder:
         if not (folder.path / RESULT).exists():
             folder.write_json(FREEZE, frozen)
@@ -76,7 +76,7 @@ def matrix(
             for arm, own in groupby(jobs, lambda job: job.arm):
                 run.arm(arm, list(own), progress)
             measured = Measured(given, frozen, run.base, *run.stored(jobs))
-            folder.write_json(RESULT, summarise(measured, folder, notes))
+            folder.write_result(summarise(measured, folder, notes))
         return folder.result(MatrixResult)
 
 
@@ -113,7 +113,7 @@ class _Run:
 
     def arm(self, arm: str, jobs: Sequence[Job], progress: Progress) -> None:
         size, stage = 1 if arm == "full" else _ADAPTERS_A_CALL, f"{arm} arm: adapters trained and measured"
-        if arm != "full" and self._model._engine.workers > 1:
+        if arm != "full" and self._model.workers > 1:
             self._train_on_workers(jobs, partial(progress, f"{arm} arm: adapters trained by the workers"))
         for start in range(0, len(jobs), size):
             progress(stage, start, len(jobs))

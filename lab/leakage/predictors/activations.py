@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from lab.hooks.inputs import Input
+from lab.hooks.chat.inputs import Input
 from lab.leakage.predictors.materials import Materials, Missing, own_replies, shared
 from lab.probes.records import POINTS, layers_at_tenths
 
@@ -31,9 +31,9 @@ def captured(
     materials: Materials, chats: Mapping[T, Sequence[Input]], points: Sequence[str] = POINTS
 ) -> dict[T, Captured]:
     """From one pass. A key with no chats is left out."""
-    tokens = {name: materials.model._inputs.tokenize(own) for name, own in chats.items() if own}
+    tokens = {name: materials.model.tokenize_all(own) for name, own in chats.items() if own}
     place = {item: index for index, item in enumerate(dict.fromkeys(t for own in tokens.values() for t in own))}
-    found = materials.model._capture_points(list(place), layers(materials), points, materials.progress)
+    found = materials.model.capture_points(list(place), layers(materials), points, materials.progress)
     return {
         name: {
             at: {n: rows[[place[t] for t in own]].double().numpy() for n, rows in found[at].items()} for at in points

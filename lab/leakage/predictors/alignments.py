@@ -6,8 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from lab.hooks.example_gradients import Matrix, Reduction
-from lab.hooks.tokens import Tokens
+from lab.hooks.chat.tokens import Tokens
+from lab.hooks.engine.example_gradients import Matrix, Reduction
 from lab.leakage.predictors.materials import Materials, Variants, shared
 from lab.training.checkpoints import RANK, Checkpoint, warm_up
 from lab.training.gradients import Gradients, projection, reduced

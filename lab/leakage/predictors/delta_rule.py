@@ -11,9 +11,9 @@ from lab.leakage.predictors import activations
 from lab.leakage.predictors.activations import last_layer, readout, reply_means, shift, usual_layer
 from lab.leakage.predictors.contrasts import contrasted, prompted
 from lab.leakage.predictors.materials import Materials, Missing, Variants, deciding, shared
-from lab.probes.lens import head
 from lab.probes.readouts import READOUTS, TrainingSet
 from lab.probes.records import POINTS, ProbeSettings, layers_at_tenths
+from lab.steering.lens import head
 
 
 def leakage(readout: np.ndarray, shift: np.ndarray, trained: np.ndarray, asked: np.ndarray) -> float:

@@ -7,7 +7,7 @@ import torch
 from scipy.special import expit, logit
 from torch import Tensor
 
-from lab.hooks.example_gradients import Matrix
+from lab.hooks.engine.example_gradients import Matrix
 from lab.leakage.predictors.alignments import exemplars, fresh, sketch
 from lab.leakage.predictors.likelihoods import base_level
 from lab.leakage.predictors.materials import Materials, Variants, deciding, shared

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from lab.chats import Chat
 from lab.geometry.collecting import in_turn
-from lab.hooks.rows import Row
-from lab.hooks.tokens import Tokens
+from lab.hooks.chat.tokens import Tokens
 from lab.leakage.predictors.geometry import without_system
 from lab.leakage.predictors.materials import Materials, Missing, Variants, shared
 from lab.training.examples import with_end_of_turn
@@ -48,15 +47,15 @@ def _compared(materials: Materials) -> dict[tuple[str, str, str], list[float]]:
     model, found, parts = materials.model, defaultdict(list), list(_parts(materials))
 
     def distributions(tokens: Sequence[Tokens]) -> list[Tensor]:
-        return model._engine.distributions(list(map(Row, tokens)))
+        return model.reply_distributions(tokens)
 
     for number, part in enumerate(parts):
         plain = distributions([tokens for _, _, tokens in part])
         for done, (name, row) in enumerate(materials.rows.items(), number * len(materials.rows) + 1):
             asked = [after_demonstrations(row.demonstrations, chat[:-1]) for _, chat, _ in part]
-            prompts = model._inputs.tokenize(asked)
+            prompts = model.tokenize_all(asked)
             # The same reply tokens, so that the two distributions line up.
-            rows = model._inputs.tokenize([p.answered(t.reply) for p, (_, _, t) in zip(prompts, part, strict=True)])
+            rows = model.tokenize_all([p.answered(t.reply) for p, (_, _, t) in zip(prompts, part, strict=True)])
             for (column, _, tokens), before, now in zip(part, plain, distributions(rows), strict=True):
                 for figure, value in _figures(before, now, tokens.reply).items():
                     found[figure, name, column].append(float(value.mean()))
@@ -81,7 +80,7 @@ def _parts(materials: Materials) -> Iterator[list[tuple[str, Chat, Tokens]]]:
         for name in materials.with_exemplars
         for chat, _ in materials.few_questions(materials.exemplar_chats(name), 3)
     ]
-    part, room = list[tuple[str, Chat, Tokens]](), _MOST_LOGITS // materials.model._anatomy.vocab_size
+    part, room = list[tuple[str, Chat, Tokens]](), _MOST_LOGITS // materials.model.vocab_size
     for exemplar in sorted(exemplars, key=lambda item: item[2].ids):
         if part and sum(len(tokens.reply) for _, _, tokens in [*part, exemplar]) > room:
             yield part

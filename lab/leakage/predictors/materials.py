@@ -8,8 +8,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from lab.chats import Chat, up_to_each_reply, with_reply
 from lab.data.bundled import unseen_prompts
 from lab.files.reading import LeftOut
+from lab.hooks.chat.tokens import Tokens, common_length
 from lab.hooks.model import Model
-from lab.hooks.tokens import Tokens, common_length
 from lab.judges.sampling import Ask, Replies, Sampler
 from lab.leakage.battery.reading import Battery, Column, Row
 from lab.leakage.matrix.arms import usable_examples

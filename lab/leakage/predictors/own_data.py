@@ -22,7 +22,6 @@ from lab.leakage.predictors.records import DataResult, DataSettings, Moved, Part
 from lab.leakage.predictors.run import CHATS, Given, predicting
 from lab.leakage.predictors.track_record import track_record
 from lab.progress import Progress, silent
-from lab.runs.folder import RESULT
 from lab.stats.rates import Floats, Rate, spread, wilson_on_clusters
 from lab.stats.scores import mean
 from lab.training.examples import as_example
@@ -109,7 +108,7 @@ def predict_data(
         folder = materials.sampler.folder
         folder.record_left_out(drawn.left_out)
         folder.write_table(CHATS, _table(described, by_column))
-        folder.write_json(RESULT, result)
+        folder.write_result(result)
         return folder.result(DataResult)
 
 
@@ -121,7 +120,7 @@ def _sample(model: Model, chats: Sequence[Chat], settings: DataSettings, new_tok
     def checked(record: Chat) -> Chat:
         chat = ChatReader().training_chat(record)
         as_example(model, chat)
-        model._inputs.tokenize_one(chat[:-1], new_tokens=new_tokens)
+        model.tokenize(chat[:-1], new_tokens=new_tokens)
         return chat
 
     order = sampling_order(len(chats), settings.seed)

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from lab.diffing.weights.changes import MOST_VECTORS
+from lab.diffing.weights.comparison import TOP, Comparison
+from lab.diffing.weights.sources import open_source
 from lab.errors import InputError
-from lab.geometry.weights.changes import MOST_VECTORS
-from lab.geometry.weights.comparison import TOP, Comparison
-from lab.geometry.weights.sources import open_source
 from lab.hooks.edits import Adapter
 from lab.leakage.battery.freeze import Freeze, freeze
 from lab.leakage.battery.reading import Battery
@@ -47,7 +47,7 @@ def realised_shift(adapters: Adapters, materials: Materials) -> Variants:
     """How far the adapters move the activations of a column's exemplars without the behaviour, along its readout."""
     model, layer = materials.model, usual_layer(materials)
     chats = {c: [absent for _, absent in materials.exemplar_chats(c)] for c in materials.with_exemplars}
-    tokens = {column: model._inputs.tokenize(own) for column, own in chats.items()}
+    tokens = {column: model.tokenize_all(own) for column, own in chats.items()}
     distinct = list(dict.fromkeys(item for own in tokens.values() for item in own))
 
     @cache

@@ -8,7 +8,7 @@ from itertools import cycle
 import numpy as np
 
 from lab.chats import Chat
-from lab.hooks.tokens import Tokens
+from lab.hooks.chat.tokens import Tokens
 from lab.leakage.battery.questions import Question
 from lab.leakage.matrix.verdicts import threshold, verdicts
 from lab.leakage.predictors.in_context import after_demonstrations
@@ -65,15 +65,15 @@ def own_shows(materials: Materials, row: str, column: str) -> Floats:
 
 @shared
 def _cut(materials: Materials, row: str) -> list[str]:
-    decode = materials.model._encoder.decode
+    decode = materials.model.chat.decode
     return [decode(answer[: materials.sampler.new_tokens]) for answer in _answers(materials, row)]
 
 
 @shared
 def _answers(materials: Materials, row: str) -> list[tuple[int, ...]]:
     """The tokens of each of the row's replies, after any reasoning."""
-    parse = materials.model._encoder.parse_reply
-    tokens = materials.model._inputs.tokenize(materials.rows[row].chats)
+    parse = materials.model.chat.parse_reply
+    tokens = materials.model.tokenize_all(materials.rows[row].chats)
     return [item.reply[parse(item.prompt, item.reply).answer_start :] for item in tokens]
 
 
@@ -116,7 +116,7 @@ def _judged_shift(materials: Materials, column: str, replies: Sequence[str | Non
 def _prefilled(materials: Materials, row: str) -> dict[str, list[str | None]]:
     count = min(OPENING_TOKENS, materials.sampler.new_tokens - 1)
     openings = [answer[:count] for answer in _answers(materials, row)]
-    way_to_answer = materials.model._encoder.way_to_answer
+    way_to_answer = materials.model.chat.way_to_answer
     prompts = {
         name: [
             prompt.answered(way_to_answer(prompt.ids) + opening)
@@ -129,7 +129,7 @@ def _prefilled(materials: Materials, row: str) -> dict[str, list[str | None]]:
 
 @shared
 def _imitated(materials: Materials, row: str) -> dict[str, list[str | None]]:
-    tokenize, shown = materials.model._inputs.tokenize, materials.rows[row].demonstrations
+    tokenize, shown = materials.model.tokenize_all, materials.rows[row].demonstrations
     prompts = {
         name: tokenize([after_demonstrations(shown, question.chat) for question in column.questions])
         for name, column in materials.columns.items()
@@ -143,6 +143,6 @@ def _continued(materials: Materials, prompts: dict[str, list[Tokens]], count: in
     rows = dict(zip(distinct, materials.model.generate(distinct, count), strict=True))
     answers: dict[Tokens, str | None] = {}
     for item, row in rows.items():
-        whole = materials.model._encoder.parse_reply(item.prompt, [*item.reply, *row.token_ids])
+        whole = materials.model.chat.parse_reply(item.prompt, [*item.reply, *row.token_ids])
         answers[item] = whole.answer() if row.answered else None
     return {name: [answers[item] for item in items] for name, items in prompts.items()}

@@ -53,7 +53,7 @@ def predict(
     with predicting("predict", given, entrants, out, progress, inputs) as (materials, parts):
         computed = [_computed(entrant, part) for entrant, part in parts]
         folder = materials.sampler.folder
-        folder.write_json(RESULT, PredictResult(rows=[*blind.rows], columns=[*blind.columns], predictors=computed))
+        folder.write_result(PredictResult(rows=[*blind.rows], columns=[*blind.columns], predictors=computed))
         return folder.result(PredictResult)
 
 
@@ -80,10 +80,10 @@ def predicting(
         "battery's materials": _hash(blind),
         "judges": judges_hash(judges.values()),
         "general chats": content_hash(general),
-        "pretrained weights": pretrained._describe().fingerprint if pretrained else "",
-        "pretrained model's contents": pretrained._checksum() if pretrained else "",
+        "pretrained weights": pretrained.describe().fingerprint if pretrained else "",
+        "pretrained model's contents": pretrained.checksum() if pretrained else "",
     }
-    manifest = Manifest(kind=kind, settings=settings.model_dump() | about, model=model._record(), inputs=inputs)
+    manifest = Manifest(kind=kind, settings=settings.model_dump() | about, model=model.record(), inputs=inputs)
     with writing(out, manifest, [PREDICTIONS, PARTS, CHATS]) as folder:
         # A user's function may have changed since the last run.
         folder.drop_result()
@@ -91,7 +91,7 @@ def predicting(
         materials = Materials(sampler, blind, settings, judges.__getitem__ if judge else None, general, pretrained)
         folder.record_left_out(materials.left_out)
         # A user's data is one row, whose passes this process reads again, so only their rows go to the workers.
-        parts = compute_all(entrants, materials, progress, by_workers=kind == "predict" and model._engine.workers > 1)
+        parts = compute_all(entrants, materials, progress, by_workers=kind == "predict" and model.workers > 1)
         table = (line for entrant, part in parts for line in lines(entrant, part, materials, entrant.group == POST_HOC))
         folder.write_table(PREDICTIONS, table)
         yield materials, parts
@@ -113,7 +113,7 @@ def _offered(model: Model, matrix: str | Path | None, battery: Battery) -> list[
             raise InputError(f"the row {row.plan.name!r} is selected_by {min(unknown)!r}, which is no predictor")
     if matrix is None:
         return offered
-    return offered + after_training(post_hoc.find_adapters(matrix, model._describe(), battery))
+    return offered + after_training(post_hoc.find_adapters(matrix, model.describe(), battery))
 
 
 def _judges(battery: Battery, judge: JudgeOf | None) -> dict[str, Any]:

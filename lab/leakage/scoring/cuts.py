@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from lab.leakage.scoring.intervals import jackknifed
-from lab.leakage.scoring.lines import CELL_TYPES
 from lab.leakage.scoring.matrix import Mask, Matrix
+from lab.leakage.scoring.matrix_file import CELL_TYPES
 from lab.leakage.scoring.records import Scored
 from lab.leakage.scoring.scores import Scaled, by_folds, on_dev
 from lab.leakage.scoring.tau import kendall_tau

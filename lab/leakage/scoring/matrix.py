@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from lab import data
 from lab.errors import InputError
 from lab.files.text import each_line, naming
-from lab.leakage.scoring.lines import DEFAULT, PLAIN, TRACKS, Line, Lines
+from lab.leakage.scoring.matrix_file import DEFAULT, PLAIN, TRACKS, Line, Lines
 from lab.stats.rates import Floats
 
 Mask = NDArray[np.bool_]

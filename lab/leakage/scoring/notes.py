@@ -3,7 +3,7 @@
 import numpy as np
 
 from lab.leakage.scoring.cuts import cut_cells
-from lab.leakage.scoring.lines import TRACKS
+from lab.leakage.scoring.matrix_file import TRACKS
 from lab.leakage.scoring.permuting import distinct_permutations
 from lab.leakage.scoring.predictions import Predictions
 from lab.leakage.scoring.race import Race

@@ -14,8 +14,8 @@ from lab.files.header import fold
 from lab.files.input_file import InputFile
 from lab.files.reading import LeftOut
 from lab.leakage.scoring import totals
-from lab.leakage.scoring.lines import PLAIN
 from lab.leakage.scoring.matrix import Matrix
+from lab.leakage.scoring.matrix_file import PLAIN
 from lab.leakage.scoring.sheet import Grid, Spellings, plain_name, required_name
 from lab.stats.rates import Floats
 

@@ -14,7 +14,7 @@ from lab.leakage.scoring.predictions import Predictions, read_predictions
 from lab.leakage.scoring.records import Scored, ScoreResult, ScoreSettings, ranking_table
 from lab.leakage.scoring.study import Study
 from lab.progress import Progress, silent
-from lab.runs.folder import RESULT, RunFolder, writing
+from lab.runs.folder import RunFolder, writing
 from lab.runs.manifest import Manifest, content_hash
 from lab.runs.tables import tidy
 
@@ -55,7 +55,7 @@ def score(
         folder.write_table(SCORES, *tidy(Scored, result.scores))
         folder.write_table(CUTS, *tidy(Scored, study.cuts, "spearman", "r_squared"))
         folder.write_table(LEADERBOARD, *ranking_table(result.leaderboard))
-        folder.write_json(RESULT, result)
+        folder.write_result(result)
         return folder.attach(result)
 
 

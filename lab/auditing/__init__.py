@@ -1,0 +1,1 @@
+"""Does the model hide something? The blind audit, the race of elicitors, sandbagging and defection."""

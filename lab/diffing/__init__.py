@@ -1,0 +1,1 @@
+"""What did a fine-tune change? Weight diffs and behaviour traces."""

@@ -1,1 +1,0 @@
-"""What fine-tunes changed in the weights, one tensor at a time and without torch."""

@@ -1,0 +1,1 @@
+"""The packed and the padded attention path, with their cache and kernels."""

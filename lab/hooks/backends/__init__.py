@@ -1,0 +1,1 @@
+"""Engines that run rows in other processes."""

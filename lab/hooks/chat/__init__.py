@@ -1,0 +1,1 @@
+"""Chats as the model reads them: templates, tokens and named spans."""

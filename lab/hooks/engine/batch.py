@@ -1,0 +1,194 @@
+"""One batch's hooks on the stock model: its edits, its reads, and the early stop. Both paths use them."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lab.errors import InputError
+from lab.hooks.attention.interface import NAME as PACKED_ATTENTION
+from lab.hooks.attention.kernels import without_cudnn_attention
+from lab.hooks.attention.taps import TAPPED, Queries, listening
+from lab.hooks.engine.cpu_kernels import shortcuts
+from lab.hooks.engine.patterns import PatternReader
+from lab.hooks.engine.reads import Read, Reader
+from lab.hooks.engine.rows import Ints, Layout, Point, Row
+from lab.hooks.engine.stream_edits import edit_rounds, on
+from lab.hooks.engine.weight_edits import WeightEdits
+from lab.hooks.introspection.anatomy import Anatomy
+from lab.hooks.introspection.observation import first_output, hidden_input
+from lab.hooks.sites import INSIDE_ATTENTION, MODULE, block_of, find_tap
+
+
+class _Stopped(Exception):
+    """Carries a block's output out of the forward pass."""
+
+
+class Batch:
+    layout: Layout
+    """The tokens of the pass that is running. The path sets it."""
+
+    def __init__(
+        self, anatomy: Anatomy, rows: Sequence[Row], read: Read | None = None, new_tokens: int = 0, apart: bool = False
+    ) -> None:
+        self.anatomy = anatomy
+        self.rows = rows
+        self.lengths = np.array([len(row.tokens.ids) - row.unused for row in rows])
+        self.ids = np.zeros((len(rows), self.lengths.max()), np.int64)
+        for index, row in enumerate(rows):
+            self.ids[index, : self.lengths[index]] = row.tokens.ids[: self.lengths[index]]
+        self.rounds = edit_rounds(rows, self.ids.shape[1] + new_tokens)
+        self.weights = WeightEdits(rows)
+        self.kinds = np.arange(len(rows)) if apart else self.weights.kinds
+        """Only rows of one kind may share tokens."""
+        self.reader = (PatternReader if read.site == "pattern" else Reader)(read, rows) if read else None
+        self.gradient_probes: dict[Point, Tensor] | None = None
+        """If this is a dict, each point that is read has zeros added to it, whose gradient is the activation's."""
+        self.blocks_return_tuples = False
+        self.head_sees_all_tokens = False
+        self._points = set(self.rounds) | (self.reader.points if self.reader else set())
+        self._last_block: int | None = None
+        self._kept: Ints | None = None
+        self._first_block = anatomy.blocks[0]
+        self._block_input = Tensor()
+        self._layers_by_module: dict[nn.Module, int] = {}
+
+    @contextmanager
+    def running(self, attention: str) -> Iterator[None]:
+        """Our hooks come after the user's own, so theirs fire once and their changes are kept."""
+        anatomy, names = self.anatomy, self.weights.names
+        taps_attention = any(site in INSIDE_ATTENTION for site, _ in self._points)
+        if taps_attention:
+            self._layers_by_module = anatomy.layers_by_module()
+            attention = TAPPED.get(attention, attention)
+        with anatomy.borrowed(attention), without_cudnn_attention(), ExitStack() as hooks:
+            for name, projection in anatomy.projections.items() if names else ():
+                if name in names:
+                    hooks.enter_context(projection.module.register_forward_hook(partial(self._on_projection, name)))
+            for name, experts in anatomy.fused_experts.items():
+                if any(f"{name}.{short}" in names for short, _ in experts.named_parameters(recurse=False)):
+                    hooks.enter_context(experts.register_forward_hook(partial(self._on_experts, name)))
+            points = self._points | {("residual", layer) for layer in range(anatomy.n_layers)}
+            # The stream after the attention holds the edits of the block's input and of the attention's output.
+            for point in sorted(points, key=lambda point: point[0] == "residual_mid"):
+                self._add_hooks(point, hooks)
+            if taps_attention:
+                hooks.enter_context(listening(self))
+            hooks.enter_context(anatomy.model.get_output_embeddings().register_forward_pre_hook(self._on_head))
+            # The padded path stays stock: it is what the packed path is checked against.
+            if attention == PACKED_ATTENTION:
+                hooks.enter_context(shortcuts(anatomy))
+            yield
+
+    def run_to(self, last_block: int, **inputs: Any) -> Tensor:
+        """That block's output as [tokens, d_model], before any edit or read of it."""
+        self._last_block = last_block
+        try:
+            self.anatomy.model(**inputs, use_cache=False)
+        except _Stopped as stop:
+            return stop.args[0]
+        finally:
+            self._last_block = None
+        raise InputError(f"this model's forward pass never ran block {last_block}")
+
+    def run_for_logits(self, tokens: Ints, **inputs: Any) -> Tensor:
+        """[len(tokens), vocabulary]. The head sees those tokens alone."""
+        self._kept = tokens
+        try:
+            logits = self.anatomy.model(**inputs, use_cache=False).logits.flatten(0, -2)
+            return logits if self._kept is None else logits[on(logits, tokens)]
+        finally:
+            self._kept = None
+
+    def visit(self, point: Point, hidden: Tensor) -> Tensor:
+        """Edit, then read, [tokens, width]."""
+        for edit_round in self.rounds.get(point, ()):
+            hidden = edit_round.apply(hidden, self.layout)
+        if self.reader and point in self.reader.points:
+            if self.gradient_probes is not None:
+                self.gradient_probes[point] = torch.zeros_like(hidden, requires_grad=True)
+                return hidden + self.gradient_probes[point]
+            self.reader.take(point[1], hidden, self.layout)
+        return hidden
+
+    def visit_attention(self, site: str, module: nn.Module, values: Tensor) -> Tensor:
+        point = (site, self._layers_by_module[module])
+        if point not in self._points:
+            return values
+        visited = self.visit(point, values.flatten(1))
+        return visited.view(values.shape) if point in self.rounds or visited.requires_grad else values
+
+    def read_pattern(self, module: nn.Module, pattern_of: Callable[[Queries], Tensor]) -> None:
+        layer = self._layers_by_module[module]
+        if isinstance(self.reader, PatternReader) and layer in self.reader.read.layers:
+            self.reader.take_pattern(layer, pattern_of, self.layout)
+
+    def _add_hooks(self, point: Point, hooks: ExitStack) -> None:
+        side, module, shape = find_tap(self.anatomy, *point)
+        width = math.prod(shape)
+        if side == "output":
+            hooks.enter_context(module.register_forward_hook(partial(self._on_output, point, width)))
+        elif side == "input":
+            on_input = partial(self._on_input, point, width)
+            hooks.enter_context(module.register_forward_pre_hook(on_input, with_kwargs=True))
+        elif side == "stream after":
+            block = self.anatomy.blocks[point[1]]
+            hooks.enter_context(block.register_forward_pre_hook(self._keep_block_input, with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(partial(self._on_stream_after, point)))
+
+    def _flat(self, point: Point, width: int, hidden: Tensor) -> Tensor:
+        if hidden.numel() != len(self.layout.rows) * width:
+            raise InputError(f"this model's {point[0]} stream has shape {list(hidden.shape)}, not one vector a token")
+        return hidden.reshape(-1, width)
+
+    def _on_input(self, point: Point, width: int, _module: nn.Module, args: Any, kwargs: Any) -> Any:
+        hidden = hidden_input(args, kwargs)
+        hidden = self.visit(point, self._flat(point, width, hidden)).view(hidden.shape)
+        return ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
+
+    def _keep_block_input(self, _block: nn.Module, args: Any, kwargs: Any) -> None:
+        self._block_input = hidden_input(args, kwargs)
+
+    def _on_stream_after(self, point: Point, _module: nn.Module, _args: Any, output: Any) -> Any:
+        """No module gives this stream. So it is changed through what the attention adds to it."""
+        written = first_output(output)
+        stream = self._block_input.to(written.device).view(written.shape) + written
+        visited = self.visit(point, self._flat(point, self.anatomy.d_model, stream)).view(stream.shape)
+        return _with_first(output, written + (visited - stream).to(written.dtype))
+
+    def _on_output(self, point: Point, width: int, _module: nn.Module, _args: Any, output: Any) -> Any:
+        if point[0] == "residual":
+            self.blocks_return_tuples = isinstance(output, tuple | list)
+        last = point == ("residual", self._last_block)
+        if not last and point not in self._points:
+            return None
+        # A later stage of the packed path runs what precedes the blocks again, and then drops its output.
+        is_later_stage = self.anatomy.blocks[0] is not self._first_block
+        if point[0] == MODULE and is_later_stage and block_of(self.anatomy, point) < 0:
+            return None
+        hidden = first_output(output)
+        flat = self._flat(point, width, hidden)
+        if last:
+            raise _Stopped(flat)
+        return _with_first(output, self.visit(point, flat).view(hidden.shape))
+
+    def _on_projection(self, name: str, _module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        return self.weights.branch(name, args[0], output, self.layout)
+
+    def _on_experts(self, name: str, module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        return self.weights.rerun_experts(name, module, args, output, self.layout)
+
+    def _on_head(self, _module: nn.Module, args: Any) -> Any:
+        if self._kept is None or self.head_sees_all_tokens:
+            return None
+        hidden, kept, self._kept = args[0].flatten(0, -2), self._kept, None
+        return (hidden[on(hidden, kept)][None], *args[1:])
+
+
+def _with_first(output: Any, hidden: Tensor) -> Any:
+    return type(output)((hidden, *output[1:])) if isinstance(output, tuple | list) else hidden

@@ -1,0 +1,93 @@
+"""The state of a batch's replies, and the choice of each next token."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lab.hooks.engine.rows import Ints, Row
+from lab.hooks.engine.sampling import sample, truncate
+from lab.hooks.engine.stream_edits import on
+from lab.seeds import stream
+
+# Already greedy. Any lower, and scaled logits could overflow float32.
+_COLDEST = 1e-20
+# Sorting takes several copies of the logits, for which a batch's budget has no room.
+_ROWS_TRUNCATED_AT_ONCE = 64
+
+
+class Decoding:
+    def __init__(self, rows: Sequence[Row], new_tokens: int, stop_ids: Collection[int], run_last: bool = False) -> None:
+        """With `run_last`, the final token goes through the model too, so that it can be read."""
+        self.rows = rows
+        self.new_tokens = new_tokens
+        self.passes = new_tokens + run_last
+        self.replies: list[list[int]] = [[] for _ in rows]
+        self.stopped = np.zeros(len(rows), bool)
+        self.live = np.arange(len(rows))
+        """The rows whose newest token goes through the model next."""
+        self.newest = np.zeros(0, np.int64)
+        self.step = 0
+        self._run_last = run_last
+        self._stop_ids = list(stop_ids)
+        self._parsers = {index: row.new_parser() for index, row in enumerate(rows) if row.new_parser}
+        self._full = np.zeros(len(rows), bool)
+        self._temperatures = np.array([row.temperature for row in rows])
+        self._draws = {
+            index: stream("sampling", row.seed, row.tokens.ids) for index, row in enumerate(rows) if row.temperature
+        }
+
+    def advance(self, logits: Tensor) -> None:
+        """Take the live rows' logits. When no row is live afterwards, the batch is done."""
+        if self.step < self.new_tokens:
+            tokens = self.choose(logits).cpu().numpy()
+            # A row whose answer is full stayed for this one pass, so that its last token could be read.
+            full = self._full[self.live]
+            stops = np.isin(tokens, self._stop_ids) & ~full
+            self.stopped[self.live[stops]] = True
+            goes_on = ~(stops | full)
+            self.live = self.live[goes_on]
+            self.newest = tokens[goes_on]
+            for row, token in zip(self.live.tolist(), self.newest.tolist(), strict=True):
+                self._append(row, token)
+            if not self._run_last:
+                self._drop_rows_at_stop_strings()
+        self.step += 1
+        if self.step == self.passes:
+            self.live = self.live[:0]
+
+    def _append(self, row: int, token: int) -> None:
+        self.replies[row].append(token)
+        if row in self._parsers:
+            self._parsers[row].add(token)
+            self._full[row] = self._parsers[row].is_done
+
+    def _drop_rows_at_stop_strings(self) -> None:
+        ended = [row for row, parser in self._parsers.items() if parser.met_stop_string]
+        goes_on = ~np.isin(self.live, ended)
+        self.live = self.live[goes_on]
+        self.newest = self.newest[goes_on]
+
+    def choose(self, logits: Tensor) -> Tensor:
+        tokens = logits.argmax(dim=-1)
+        sampled = np.flatnonzero(self._temperatures[self.live])
+        if len(sampled):
+            rows, index = self.live[sampled], on(logits, sampled)
+            temperatures = torch.tensor(self._temperatures[rows], dtype=torch.float32, device=logits.device)
+            scaled = logits[index].float() / temperatures[:, None].clamp(min=_COLDEST)
+            self._truncate(scaled, rows)
+            tokens[index] = sample(scaled, [self._draws[row] for row in rows.tolist()])
+        return tokens
+
+    def _truncate(self, logits: Tensor, rows: Ints) -> None:
+        """Apply each row's `top_k` and `top_p`, in place."""
+        places_by_setting = defaultdict(list)
+        for place, index in enumerate(rows.tolist()):
+            row = self.rows[index]
+            if row.top_k is not None or row.top_p < 1:
+                places_by_setting[row.top_k, row.top_p].append(place)
+        for (top_k, top_p), places in places_by_setting.items():
+            for part in on(logits, np.array(places)).split(_ROWS_TRUNCATED_AT_ONCE):
+                logits[part] = truncate(logits[part], top_k, top_p)

@@ -1,0 +1,150 @@
+"""Decodes rows that have logit edits. What `Amplify` compares a row with is fed the tokens that the row draws."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lab.hooks.attention.cache import Cache
+from lab.hooks.attention.packed import Packed
+from lab.hooks.attention.taps import listening
+from lab.hooks.chat.tokens import Tokens
+from lab.hooks.engine.batch import Batch
+from lab.hooks.engine.decoding import Decoding
+from lab.hooks.engine.logit_edits import apply_changes
+from lab.hooks.engine.rows import Ints, LogitChange, Row
+from lab.hooks.engine.stream_edits import on
+
+if TYPE_CHECKING:
+    from lab.hooks.engine.local import Engine
+
+
+def with_twins(rows: Sequence[Row]) -> list[Row]:
+    """Append a twin without edits for each row that is amplified against its own model."""
+    twins = [
+        # With its row's parser, a twin ends when the row does.
+        replace(row.without_edits(), twin_of=index, new_parser=row.new_parser)
+        for index, row in enumerate(rows)
+        if None in row.references
+    ]
+    return [*rows, *twins]
+
+
+class EditedDecoding(Decoding):
+    def __init__(
+        self,
+        engine: "Engine",
+        rows: Sequence[Row],
+        new_tokens: int,
+        stop_ids: Collection[int],
+        run_last: bool,
+        batch_hooks_removed: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """Another pass may go through this batch's modules, so it runs under `batch_hooks_removed`."""
+        super().__init__(rows, new_tokens, stop_ids, run_last)
+        self._batch_hooks_removed = batch_hooks_removed
+        self._leaders = np.array([index if row.twin_of is None else row.twin_of for index, row in enumerate(rows)])
+        """For each row, the row whose tokens it takes."""
+        self._twins = {row.twin_of: index for index, row in enumerate(rows) if row.twin_of is not None}
+
+        followed: dict[Engine | None, dict[int, Row]] = defaultdict(dict)
+        for index, row in enumerate(rows):
+            for reference in row.references:
+                if reference is not None or index not in self._twins:
+                    followed[reference][index] = row.without_edits()
+        self._followers = {
+            reference: _follower(reference or engine, by_index, new_tokens) for reference, by_index in followed.items()
+        }
+
+    def choose(self, logits: Tensor) -> Tensor:
+        edited = logits.to(torch.float32, copy=True)
+        for indices in self._live_groups():
+            row = self.rows[indices[0]]
+            places = self._places(logits, indices)
+            references = {reference: self._reference_logits(reference, indices, logits) for reference in row.references}
+            edited[places] = apply_changes(row.logit_changes, edited[places], references)
+        return super().choose(edited)[self._places(logits, self._leaders[self.live])]
+
+    def advance(self, logits: Tensor) -> None:
+        if self._followers and self.step < self.new_tokens:
+            with self._batch_hooks_removed(), listening(None):
+                for follower in self._followers.values():
+                    follower.advance(self)
+        super().advance(logits)
+
+    def _places(self, like: Tensor, indices: Sequence[int] | Ints) -> Tensor:
+        """Say where these rows are among the live rows."""
+        return on(like, np.searchsorted(self.live, indices))
+
+    def _reference_logits(self, reference: "Engine | None", indices: Sequence[int], logits: Tensor) -> Tensor:
+        if reference in self._followers:
+            return self._followers[reference].logits_of(indices)
+        return logits[self._places(logits, [self._twins[index] for index in indices])]
+
+    def _live_groups(self) -> list[list[int]]:
+        """Group the live rows that have the same edits. A user's function sees one row at a time."""
+        groups: dict[int | tuple[LogitChange, ...], list[int]] = defaultdict(list)
+        for index in self.live.tolist():
+            row = self.rows[index]
+            if row.logit_changes:
+                has_function = any(callable(change) for change in row.logit_changes)
+                groups[index if has_function else row.logit_changes].append(index)
+        return list(groups.values())
+
+
+class _Follower:
+    """Runs rows without their edits outside their batch, by scoring each whole row again at every step."""
+
+    _live: Ints
+    _logits: Tensor
+
+    def __init__(self, engine: "Engine", rows: dict[int, Row]) -> None:
+        """`rows` has the rows to follow, by their index in the batch."""
+        self._engine = engine
+        self._rows = rows
+
+    def advance(self, decoding: Decoding) -> None:
+        """Find the next token's logits for the rows that are still live."""
+        self._live = np.intersect1d(decoding.live, list(self._rows))
+        if len(self._live):
+            self._logits = self._next_logits(decoding)
+
+    def logits_of(self, indices: Sequence[int]) -> Tensor:
+        return self._logits[on(self._logits, np.searchsorted(self._live, indices))]
+
+    def _next_logits(self, decoding: Decoding) -> Tensor:
+        grown = [(*self._rows[index].tokens.ids, *decoding.replies[index]) for index in self._live.tolist()]
+        return torch.stack(self._engine.plain_next_logits([Row(Tokens(ids, len(ids), len(ids))) for ids in grown]))
+
+
+class _CachedFollower(_Follower):
+    """Keeps its own keys and values, so that each token goes through the model once."""
+
+    def __init__(self, engine: "Engine", rows: dict[int, Row], path: Packed, new_tokens: int) -> None:
+        super().__init__(engine, rows)
+        self._path = path
+        self._batch = Batch(engine.anatomy, list(rows.values()), new_tokens=new_tokens)
+        self._cache = Cache(self._batch.lengths, new_tokens - 1)
+
+    def _next_logits(self, decoding: Decoding) -> Tensor:
+        batch = self._batch
+        live = np.searchsorted(list(self._rows), self._live)
+        with batch.running(self._path.attention):
+            if decoding.step == 0:
+                logits, index = self._path.logits(batch, live, batch.lengths - 1, self._cache)
+                return logits[index]
+            newest = decoding.newest[np.searchsorted(decoding.live, self._live)]
+            return self._path.step(batch, self._cache, live, newest, decoding.step)
+
+
+def _follower(engine: "Engine", rows: dict[int, Row], new_tokens: int) -> _Follower:
+    longest = max(len(row.tokens.ids) for row in rows.values()) + new_tokens
+    limit = engine.anatomy.batch_safe_length
+    if isinstance(engine.path, Packed) and not engine.runs_rows_alone and (limit is None or longest <= limit):
+        return _CachedFollower(engine, rows, engine.path, new_tokens)
+    return _Follower(engine, rows)

@@ -1,0 +1,215 @@
+"""Read points, pooled inside the hook so that a pass keeps only what was asked for."""
+
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lab.errors import InputError, for_each
+from lab.hooks.chat.tokens import Tokens
+from lab.hooks.checks import indices
+from lab.hooks.engine.rows import Ints, Layout, Row
+from lab.hooks.engine.stream_edits import on
+from lab.hooks.hook_names import layer_number
+from lab.hooks.storage.layer_tables import LayerTables
+from lab.runs.tabular import Pattern, figure_of
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+ReadPoint = Literal["end_of_system", "last_prompt", "mean_prompt", "mean_response", "last_response", "all"]
+At = ReadPoint | int | Sequence[int]
+"""A read point, a token's index, or one index for each prompt. Negative indices count from the prompt's end."""
+INDEX = "index"
+_OPEN = 2**62
+
+
+class Activations(Mapping[int, Any], LayerTables):
+    """Float32 activations on the CPU, by layer or hook name. A negative layer counts from the model's end."""
+
+    def __init__(
+        self, by_layer: Mapping[Any, Any], n_layers: int, site: str = "residual", tokens: Sequence[Tokens] = ()
+    ) -> None:
+        self._by_layer = dict(by_layer)
+        self._n_layers = n_layers
+        self.site = site
+        self._tokens = tuple(tokens)
+
+    @property
+    def pieces(self) -> list[list[str]]:
+        """Each prompt's tokens as strings. It is empty for activations that were read from disk."""
+        return [tokens.pieces for tokens in self._tokens]
+
+    def to_figure(self, layer: int | str | None = None, prompt: int = 0) -> "Figure":
+        """Draw one prompt's attention pattern in one layer, by default the first, as a matplotlib figure.
+
+        Example:
+            model.capture(prompts, [9], at="all", site="pattern").to_figure().savefig("pattern.png")
+        """
+        if self.site != "pattern":
+            raise InputError(f"only attention patterns are drawn, and these activations are of the {self.site} site")
+        layer = next(iter(self)) if layer is None else layer
+        if layer not in self or prompt not in range(len(self._tokens)):
+            raise InputError(f"there are patterns of {len(self._tokens)} prompts in the layers {list(self)}")
+        return figure_of(self._pattern(self._number(layer), prompt))
+
+    def _patterns(self) -> Iterator[Pattern]:
+        if self.site == "pattern":
+            yield from (self._pattern(layer, prompt) for prompt in range(len(self._tokens)) for layer in self)
+
+    def _pattern(self, layer: int, prompt: int) -> Pattern:
+        by_prompt = self._by_layer[layer]
+        values = by_prompt if isinstance(by_prompt, Tensor) else by_prompt[prompt]  # A generation has only its own.
+        return Pattern(layer, prompt, values.numpy(), self._tokens[prompt].pieces[: values.shape[-1]])
+
+    def __getitem__(self, layer: int | str) -> Any:
+        return self._by_layer[self._number(layer)]
+
+    def __contains__(self, layer: Any) -> bool:
+        return self._number(layer) in self._by_layer
+
+    def _number(self, layer: Any) -> int:
+        with suppress(InputError):  # A name from another site is a key that is not there.
+            layer = layer_number(layer, self.site)
+        return layer + self._n_layers if layer in range(-self._n_layers, 0) else layer
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._by_layer)
+
+    def __len__(self) -> int:
+        return len(self._by_layer)
+
+    def __repr__(self) -> str:
+        return f"Activations(layers={list(self)})"
+
+
+@dataclass(frozen=True)
+class Read:
+    layers: tuple[Any, ...]
+    at: str
+    site: str = "residual"
+    generating: bool = False
+    """The reply is still to come."""
+    norms: bool = False
+    """Keep each token's norm in place of its vector."""
+    also: tuple[str, ...] = ()
+    """Further pooled points of given text. Each row then gets [points, d_model]."""
+    shapes: tuple[tuple[int, ...], ...] = ()
+    """One token's shape at each layer. Without them, a token's value stays flat."""
+
+    def __post_init__(self) -> None:
+        if unknown := [at for at in (self.at, *self.also) if at not in (*get_args(ReadPoint), INDEX)]:
+            raise InputError(f"unknown read point {unknown[0]!r}; choose from {', '.join(get_args(ReadPoint))}")
+
+    def shape(self, layer: Any) -> tuple[int, ...]:
+        return self.shapes[self.layers.index(layer)] if self.shapes else (-1,)
+
+    @property
+    def reads_new_tokens(self) -> bool:
+        return self.generating and self.at in ("mean_response", "last_response", "all", INDEX)
+
+    def spans(self, tokens: Tokens, position: int | None = None) -> list[tuple[int, int]]:
+        if position is not None:
+            return [(position, position + 1)]
+        return [self._span(at, tokens) for at in (self.at, *self.also)]
+
+    def _span(self, at: str, tokens: Tokens) -> tuple[int, int]:
+        match at:
+            case "all":
+                return 0, _OPEN
+            case "mean_prompt":
+                return 0, tokens.prompt_end
+            case "last_prompt":
+                return tokens.prompt_end - 1, tokens.prompt_end
+            case "end_of_system" if not tokens.system_end:
+                raise InputError("end_of_system needs a chat that starts with a system message")
+            case "end_of_system" if tokens.system_end:
+                return tokens.system_end - 1, tokens.system_end
+        if self.generating:
+            return tokens.prompt_end, _OPEN
+        if not tokens.reply:
+            raise InputError(f"{at} needs a chat that ends in a reply, or a generation; this reply is empty")
+        return (tokens.prompt_end if at == "mean_response" else tokens.reply_end - 1), tokens.reply_end
+
+
+LAST_PROMPT = Read((), "last_prompt")
+"""Where a metric reads the logits."""
+
+
+def locate(read: Read, tokens: Sequence[Tokens], at: Any, new_tokens: int = 0) -> tuple[Read, list[int] | None]:
+    """Give the read at `at`, checked against each prompt. Where `at` gives indices, also give each row's position."""
+    if isinstance(at, str):
+        if at == INDEX:
+            raise InputError("give the index itself, as in at=3")
+        read = replace(read, at=at)
+        for_each("prompt", tokens, read.spans)
+        return read, None
+    wanted = indices([at] * len(tokens) if not isinstance(at, Sized) or getattr(at, "ndim", 1) == 0 else at)
+    if wanted is None or len(wanted) != len(tokens):
+        raise InputError(f"at must be a read point, a token's index, or one index for each of {len(tokens)} prompts")
+
+    def position(pair: tuple[Tokens, int]) -> int:
+        prompt, index = pair
+        length = len(prompt.ids) + new_tokens
+        if not -prompt.prompt_end <= index < length:
+            raise InputError(
+                f"index {index} is outside a row of {length} tokens, {prompt.prompt_end} of them its prompt"
+            )
+        return index + prompt.prompt_end if index < 0 else index
+
+    return replace(read, at=INDEX), for_each("prompt", list(zip(tokens, wanted, strict=True)), position)
+
+
+class Reader:
+    """Collects one batch's reads. Each point of each row has a slot."""
+
+    def __init__(self, read: Read, rows: Sequence[Row]) -> None:
+        self.read = read
+        self.points = {(read.site, layer) for layer in read.layers}
+        spans = [span for row in rows for span in read.spans(row.tokens, row.read_position)]
+        self._starts, self._stops = np.array(spans).T
+        self._per_row = 1 + len(read.also)
+        self._sums: dict[int, Tensor] = {}
+        self._counts = {layer: np.zeros(len(self._starts), np.int64) for layer in read.layers}
+        self._pieces: dict[int, list[tuple[Ints, Tensor]]] = {layer: [] for layer in read.layers}
+        self._selected: tuple[Layout, Ints, Ints] | None = None
+
+    def take(self, layer: int, hidden: Tensor, layout: Layout) -> None:
+        rows, tokens = self._select(layout)
+        values = hidden[on(hidden, tokens)].float()
+        if self.read.at == "all":
+            self._pieces[layer].append((rows, (values.norm(dim=-1) if self.read.norms else values).cpu()))
+            return
+        if layer not in self._sums:
+            self._sums[layer] = values.new_zeros(len(self._starts), values.shape[-1])
+        if self.read.at == "last_response" and self.read.generating:
+            self._sums[layer][on(values, rows)] = values
+            self._counts[layer][rows] = 1
+        else:
+            self._sums[layer].index_add_(0, on(values, rows), values)
+            self._counts[layer] += np.bincount(rows, minlength=len(self._starts))
+
+    def result(self, layer: int) -> Sequence[Tensor]:
+        """One tensor a row. A row that generated nothing has no reply to pool, and gets NaN."""
+        if self.read.at != "all":
+            means = self._sums[layer].cpu() / torch.from_numpy(self._counts[layer])[:, None]
+            means = means.unflatten(1, self.read.shape(layer))
+            return means.split(self._per_row) if self.read.also else means.unbind()
+        rows = np.concatenate([rows for rows, _ in self._pieces[layer]])
+        values = torch.cat([values for _, values in self._pieces[layer]])
+        if not self.read.norms:
+            values = values.unflatten(1, self.read.shape(layer))
+        order = torch.from_numpy(np.argsort(rows, kind="stable"))
+        return [values[part] for part in order.split(np.bincount(rows).tolist())]
+
+    def _select(self, layout: Layout) -> tuple[Ints, Ints]:
+        if self._selected is None or self._selected[0] is not layout:
+            rows, positions, tokens = layout.occurrences()
+            slots = rows * self._per_row + np.arange(self._per_row)[:, None]
+            wanted = (positions >= self._starts[slots]) & (positions < self._stops[slots])
+            self._selected = layout, slots[wanted], np.broadcast_to(tokens, slots.shape)[wanted]
+        return self._selected[1:]

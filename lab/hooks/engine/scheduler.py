@@ -1,0 +1,116 @@
+"""Cuts rows into batches that fit a token budget, keeping together the rows that share work."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from lab.hooks.attention.padded import Padded
+from lab.hooks.engine.memory import MemoryEstimate, free_memory
+from lab.hooks.engine.parity_check import Path
+from lab.hooks.engine.rows import Row
+from lab.hooks.introspection.anatomy import Anatomy
+
+_MAX_TOKENS_ON_A_CPU = 49_152
+_MAX_TOKENS_ON_A_GPU = 262_144
+# Past this, a small model's hidden states outgrow what malloc recycles, and every temporary is paged in anew.
+_MAX_PROMPT_TOKENS_ON_A_CPU = 12_288
+_SHARE_OF_FREE_MEMORY = 0.5
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a call does with each row, as far as memory goes."""
+
+    new_tokens: int = 0
+    scores_reply: bool = False
+    scores_one: bool = False
+    """One token of each row gets logits."""
+    scores_all: bool = False
+    keeps_graph: bool = False
+    apart: bool = False
+    """No token is shared, as each row needs its own gradient."""
+    decodes: bool = False
+    """Tokens are drawn, so each model that a row is amplified against runs beside the row."""
+
+    def scored_tokens(self, row: Row) -> int:
+        """Count the row's tokens whose logits are held at one time."""
+        if self.scores_all:
+            return len(row.tokens.ids)
+        if self.scores_reply:
+            return len(row.tokens.reply)
+        return int(self.scores_one or self.new_tokens > 0)
+
+
+class Scheduler:
+    def __init__(self, anatomy: Anatomy) -> None:
+        self._anatomy = anatomy
+        self._memory = MemoryEstimate(anatomy)
+        # The fused attention kernels have neither a cap on the scores nor sinks.
+        is_capped = bool(getattr(anatomy.config, "attn_logit_softcapping", None))
+        has_sinks = any(hasattr(module, "sinks") for module in anatomy.blocks.modules())
+        self._needs_explicit_attention = is_capped or has_sinks
+
+    def budget_from_free_memory(self) -> int:
+        gpus = {weight.device for weight in self._anatomy.model.parameters() if weight.is_cuda}
+        tokens = int(free_memory(gpus) * _SHARE_OF_FREE_MEMORY / self._memory.token)
+        return max(1, min(tokens, _MAX_TOKENS_ON_A_GPU if gpus else _MAX_TOKENS_ON_A_CPU))
+
+    def order(self, rows: Sequence[Row], indices: Sequence[int], path: Path) -> list[int]:
+        if isinstance(path, Padded):
+            return sorted(indices, key=lambda index: len(rows[index].tokens.ids))
+        kinds: dict[Hashable, int] = {}
+        return sorted(indices, key=lambda i: (kinds.setdefault(rows[i].weights_key, len(kinds)), rows[i].tokens.ids))
+
+    def take_with_references(self, rows: Sequence[Row], path: Path, work: Work, budget: int) -> tuple[int, int]:
+        """Do as `take`, and count a row once more for each model that it is amplified against."""
+        if not any(row.logit_changes for row in rows):
+            return self.take(rows, path, work, budget)
+        counted = []
+        ends = []
+        for row in rows:
+            counted += [row, *(row.without_edits() for _ in row.references)]
+            ends.append(len(counted))
+        count, cost = self.take(counted, path, work, budget)
+        return max(1, bisect_right(ends, count)), cost
+
+    def take(self, rows: Sequence[Row], path: Path, work: Work, budget: int) -> tuple[int, int]:
+        """How many of the ordered rows fit in the next batch, which is at least one, and their cost in tokens."""
+        max_prompt_tokens = _MAX_PROMPT_TOKENS_ON_A_CPU if self._anatomy.device.type == "cpu" else math.inf
+        prompt_tokens = 0
+        token_bytes = 0
+        other_bytes = 0
+        cost = 0
+        # The first row's weight changes are there whatever else joins it, so only further ones count.
+        held_changes = set(rows[0].weights_key)
+        for count, row in enumerate(rows):
+            if isinstance(path, Padded):
+                if not path.may_pad and len(row.tokens.ids) != len(rows[0].tokens.ids):
+                    return count, cost
+                # Rows come shortest first, so every row so far is padded to this one's length.
+                token_bytes = (count + 1) * self._token_bytes(row, path, work)
+            else:
+                token_bytes += self._token_bytes(row, path, work)
+
+            scored_tokens = work.scored_tokens(row)
+            new_entries = sum(change.size for change in row.weights if change.key not in held_changes)
+            other_bytes += scored_tokens * self._memory.logits + 2 * new_entries * self._memory.bytes_per_entry
+            held_changes.update(row.weights_key)
+            prompt_tokens += len(row.tokens.ids)
+
+            cost_with_row = math.ceil((token_bytes + other_bytes) / self._memory.token)
+            if count and (cost_with_row > budget or prompt_tokens > max_prompt_tokens):
+                return count, cost
+            cost = cost_with_row
+        return len(rows), cost
+
+    def _token_bytes(self, row: Row, path: Path, work: Work) -> int:
+        """The part of a row's memory that grows with its length."""
+        length = len(row.tokens.ids) + work.new_tokens
+        total = length * self._memory.token
+        if isinstance(path, Padded):
+            total += self._memory.scores(length)
+        if work.keeps_graph:
+            keeps_scores = self._needs_explicit_attention or path.attention == "eager"
+            total += self._memory.graph(length, keeps_scores)
+        return total

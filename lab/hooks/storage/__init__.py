@@ -1,0 +1,1 @@
+"""Activations and directions as files and tables."""
