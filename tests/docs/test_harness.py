@@ -28,7 +28,7 @@ def page(tmp_path, monkeypatch):
         ("sh", "python -m experiments.nothing", "no module"),
         ("sh", "pytest tests/test_nothing.py", "no such test"),
         ("sh", "if true; then", "syntax error"),
-        ("python", "lab.lode('MODEL')", "no attribute"),
+        ("python", "lab.lode('MODEL')", "attribute.*lode"),
         ("python", "lab.load('MODEL', precision=16)", "precision"),
         ("toml", "a = 1", "needs <!-- reader"),
     ],

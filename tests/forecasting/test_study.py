@@ -94,7 +94,7 @@ def test_the_saved_forecaster_gives_the_chances_of_new_contexts(model, study, tm
 
 
 def test_a_failed_gate_is_a_result_and_reads_no_activation(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(model, "_capture_points", None)
+    monkeypatch.setattr(model, "capture_points", None)
     result = lab.forecast(model, [{"prompt": f"p{n}", "task": n, "k": 0, "n": 8} for n in range(6)], tmp_path)
     assert (result.gate.passed, result.decision.context_signal, result.decision.map_helps) == (False, False, None)
     assert "The gate needs 10 risky rollouts, and there are 0." in lab.report(tmp_path).read_text()

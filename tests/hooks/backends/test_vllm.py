@@ -47,7 +47,7 @@ def test_vllm_gets_top_k_and_top_p_and_its_replies_are_cut_at_stop_strings(model
 def test_the_stop_token_is_left_out(model_folder):
     model = lab.load(model_folder, backend="vllm")
     said = model.generate(PROMPTS[:1], 4)[0].token_ids
-    model._stop_ids = lambda: {said[-1], tiny.STOP}
+    model.stop_ids = lambda: {said[-1], tiny.STOP}
     row = model.generate(PROMPTS[:1], 4)[0]
     assert (row.token_ids, row.stopped) == (said[: said.index(said[-1])], True)
 

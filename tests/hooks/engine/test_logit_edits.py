@@ -48,7 +48,7 @@ def test_each_row_is_amplified_against_itself_without_edits(wrap, save_lora):
     alphas = [6.0, 4.0, -3.0]
     model = wrap(hf)
     stop = two_model_loop(hf, hf, PROMPTS[0], 4, 6.0, edits[0])[-1]
-    model._stop_ids = lambda: {stop}
+    model.stop_ids = lambda: {stop}
     with_amplify = [[*own, lab.Amplify(alpha)] for own, alpha in zip(edits, alphas, strict=True)]
     rows = model.generate(PROMPTS * 2, 6, edits=with_amplify + edits)
     expected = [two_model_loop(hf, hf, p, 6, a, e, stop) for p, a, e in zip(PROMPTS, alphas, edits, strict=True)]
@@ -65,7 +65,7 @@ def test_each_row_is_amplified_against_its_own_other_model(kind, is_packed, wrap
     first, second = lab.Model(bases[0], packed=is_packed), lab.Model(bases[1], tiny.tokenizer())
     model = wrap(hf)
     stop = two_model_loop(hf, bases[0], PROMPTS[0], 3, 1.5)[-1]
-    model._stop_ids = lambda: {stop}
+    model.stop_ids = lambda: {stop}
     edits = [[lab.Amplify(1.5, first)], [STEER, lab.Amplify(1.0, second)], [lab.Amplify(3.0, first)], []]
     rows = model.generate([*PROMPTS, PROMPTS[0]], 6, edits=edits)
     assert [row.token_ids for row in rows] == [
