@@ -1,0 +1,1 @@
+"""The reports of steering sweeps, persona vectors, projections and views."""
