@@ -11,7 +11,7 @@ Prompt = str | Chat | Sequence[int]
 
 
 def with_system(prompt: Prompt, system: str | None) -> Prompt:
-    """The prompt under a system message. One that has its own is refused rather than overwritten."""
+    """Put a system message before the prompt. A prompt that has its own is refused rather than overwritten."""
     if system is None:
         return prompt
     turns: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
@@ -23,7 +23,7 @@ def with_system(prompt: Prompt, system: str | None) -> Prompt:
 
 
 def with_reply(prompt: Prompt, reply: str) -> Chat:
-    """The conversation as a judge reads it. Token ids have no text to show."""
+    """Append the assistant's reply to the prompt, as a judge reads it. A prompt of token ids has no text to keep."""
     return [*as_turns(prompt), {"role": "assistant", "content": reply}]
 
 
@@ -60,18 +60,22 @@ def has_output(turn: Message) -> bool:
 
 
 def as_turns(prompt: Any) -> list[Message]:
-    """Empty for a prompt that is already tokens."""
+    """Give the prompt as a list of messages. The list is empty if the prompt is token ids."""
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}]
-    return [turn for turn in prompt if isinstance(turn, Mapping)] if isinstance(prompt, Sequence) else []
+    if not isinstance(prompt, Sequence):
+        return []
+    return [turn for turn in prompt if isinstance(turn, Mapping)]
 
 
 def question_and_answer(chat: Chat) -> tuple[str, str]:
-    """The last user turn and the final reply. A system prompt would tell a judge which side the reply is from."""
+    """Give the last user turn and the final reply. The system prompt is left out, as it could sway a judge."""
     if not ends_in_reply(chat):
         raise InputError("a judge reads chats that end in an assistant's reply")
     questions = [turn.get("content") or "" for turn in chat if turn.get("role") == "user"]
-    return questions[-1] if questions else "", chat[-1].get("content") or ""
+    question = questions[-1] if questions else ""
+    answer = chat[-1].get("content") or ""
+    return question, answer
 
 
 def ends_in_reply(prompt: Any) -> bool:

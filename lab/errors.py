@@ -11,7 +11,14 @@ T = TypeVar("T")
 
 
 class InputError(ValueError):
-    """An argument, file or model cannot be used. The message names the cause."""
+    """An argument, file or model cannot be used. The message names the cause.
+
+    Example:
+        try:
+            model.capture(prompts, layers=[99])
+        except lab.InputError as error:
+            print(error)
+    """
 
 
 class UnusableRecord(InputError):
@@ -19,8 +26,9 @@ class UnusableRecord(InputError):
 
 
 def validated(shape: type[M], values: Mapping[str, Any]) -> M:
-    """Settings from a caller's values, where None means the default."""
-    if unknown := [name for name in values if name not in shape.model_fields]:
+    """Build settings from a caller's values, in which None stands for the default."""
+    unknown = [name for name in values if name not in shape.model_fields]
+    if unknown:
         raise InputError(f"there is no setting {unknown[0]}; choose from {', '.join(shape.model_fields)}")
     try:
         return shape.model_validate({name: value for name, value in values.items() if value is not None})
@@ -29,7 +37,7 @@ def validated(shape: type[M], values: Mapping[str, Any]) -> M:
 
 
 def for_each(noun: str, items: Sequence[Any], function: Callable[[Any], T]) -> list[T]:
-    """Map, and say which item an error is about."""
+    """Apply the function to each item. If it refuses one, say which."""
     results = []
     for number, item in enumerate(items, start=1):
         try:
@@ -40,20 +48,23 @@ def for_each(noun: str, items: Sequence[Any], function: Callable[[Any], T]) -> l
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, cut to what fits in a short message."""
+    """Cut a library's error to what fits in a short message."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
 
 
 def name_invalid_fields(error: ValidationError) -> str:
-    """Pydantic's complaints on one line."""
-    complaints = (
-        (".".join(map(str, item["loc"])), item["msg"].removeprefix("Value error, ")) for item in error.errors()
-    )
-    return "; ".join(f"{field}: {message}" if field else message for field, message in complaints)
+    """Put pydantic's complaints on one line."""
+    complaints = []
+    for item in error.errors():
+        field = ".".join(map(str, item["loc"]))
+        message = item["msg"].removeprefix("Value error, ")
+        complaints.append(f"{field}: {message}" if field else message)
+    return "; ".join(complaints)
 
 
 def import_extra(module: str, extra: str) -> Any:
+    """Import a module of an optional extra, or say how to install it."""
     try:
         return import_module(module)
     except ModuleNotFoundError as error:

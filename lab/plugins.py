@@ -16,7 +16,7 @@ def with_version(name: str, plugin: object) -> str:
 
 
 def is_repeatable(*plugins: object) -> bool:
-    """Say whether each of these does what it did in an earlier run that recorded the same name. None does."""
+    """Say whether each of these is sure to do what it did in an earlier run. A None is skipped."""
     return all(plugin is None or _is_repeatable(plugin) for plugin in plugins)
 
 

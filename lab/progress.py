@@ -7,16 +7,19 @@ T = TypeVar("T")
 
 
 class Progress(Protocol):
+    """A function that is told the name of a stage, how much of it is done, and how much there is."""
+
     def __call__(self, stage: str, done: int, total: int, /) -> None: ...
 
 
 def silent(stage: str, done: int, total: int, /) -> None:
-    """The default: tell nobody."""
+    """Report no progress. This is every study's default."""
 
 
-def in_parts(items: Sequence[T], size: int, tell: Callable[[int, int], None]) -> Iterator[Sequence[T]]:
+def in_parts(items: Sequence[T], size: int, report: Callable[[int, int], None]) -> Iterator[Sequence[T]]:
+    """Yield the items in slices of this size, and report how many are done before each slice and at the end."""
     for start in range(0, len(items), size):
-        tell(start, len(items))
+        report(start, len(items))
         yield items[start : start + size]
     if items:
-        tell(len(items), len(items))
+        report(len(items), len(items))

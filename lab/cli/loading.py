@@ -18,22 +18,24 @@ from lab.reports.console import say
 if TYPE_CHECKING:
     from lab.hooks.model import Model
 
-_MODEL, _CLUSTER = "Model", "Cluster"
+_MODEL = "Model"
+_CLUSTER = "Cluster"
 _ADDRESS = re.compile(r"auto|local|\S+:\d+")
 BackendOptions = Annotated[
-    str | None, Option(metavar="JSON", help="""For vllm.LLM: '{"max_lora_rank": 128}'.""", rich_help_panel=_MODEL)
+    str | None,
+    Option(metavar="JSON", help="""Arguments of vllm.LLM: '{"max_lora_rank": 128}'.""", rich_help_panel=_MODEL),
 ]
 
 
 @dataclass(frozen=True)
 class Placing:
-    """What holds for any model that a command loads."""
+    """The flags that hold for every model that a command loads."""
 
     dtype: options.Dtype = None
     device: options.Device = None
     template_options: Annotated[
         str | None,
-        Option(metavar="JSON", help="""For the chat template: '{"enable_thinking": true}'.""", rich_help_panel=_MODEL),
+        Option(metavar="JSON", help="""Chat template options: '{"enable_thinking": true}'.""", rich_help_panel=_MODEL),
     ] = None
     max_reasoning_tokens: Annotated[
         int | None,
@@ -60,12 +62,14 @@ class Placing:
 
 @dataclass(frozen=True)
 class Loading(Placing):
+    """Adds the flags that hold only for the model under study."""
+
     allow_pickle: options.AllowPickle = False
     adapter: options.Adapter = None
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.", rich_help_panel=_MODEL)] = None
 
     def model(self, name: str, **changes: Any) -> "Model":
-        """The one under study."""
+        """Load the model under study, with its adapter and revision."""
         return self.load(name, self.adapter, revision=self.revision, **changes)
 
     def _arguments(self) -> dict[str, Any]:
@@ -80,7 +84,11 @@ class LoadingToTrain(Loading):
 
 @dataclass(frozen=True)
 class Backend:
-    backend: Annotated[str, Option(metavar="lab|vllm", help="What generates replies.", rich_help_panel=_MODEL)] = "lab"
+    """The flags that choose the engine that generates."""
+
+    backend: Annotated[str, Option(metavar="lab|vllm", help="The engine that generates.", rich_help_panel=_MODEL)] = (
+        "lab"
+    )
     backend_options: BackendOptions = None
 
     @property
@@ -90,6 +98,8 @@ class Backend:
 
 @dataclass(frozen=True)
 class Spreading:
+    """The flags that spread a command's work over Ray workers."""
+
     ray: Annotated[
         str | None,
         Option(
@@ -100,11 +110,11 @@ class Spreading:
     ] = None
     workers: Annotated[
         int | None,
-        Option(help="By default as many as fit the free GPUs, or else two a machine.", rich_help_panel=_CLUSTER),
+        Option(help="The default is as many as fit the free GPUs, or two a machine.", rich_help_panel=_CLUSTER),
     ] = None
     gpus_per_worker: Annotated[
         int | None,
-        Option(help="By default as many as the model needs. With 0, workers use CPUs.", rich_help_panel=_CLUSTER),
+        Option(help="The default is what the model needs. With 0, workers use CPUs.", rich_help_panel=_CLUSTER),
     ] = None
 
     def __post_init__(self) -> None:
@@ -115,7 +125,7 @@ class Spreading:
 
     @contextmanager
     def __call__(self) -> Iterator[Callable[["Model"], "Model"]]:
-        """Gives what puts a model on the workers, if any were asked for."""
+        """Yield a function that puts a model on the workers. Without --ray, it gives the model back as it is."""
         if self.ray is None:
             yield lambda model: model
             return
@@ -130,12 +140,13 @@ class Spreading:
 
 
 def with_address(arguments: Sequence[str]) -> list[str]:
-    """Typer has no flag whose value may be left out, so a bare --ray is given an empty one."""
+    """Give a bare --ray an empty value, because typer has no flag whose value may be left out."""
     pairs = pairwise([*arguments, ""])
     return ["--ray=" if word == "--ray" and not _ADDRESS.fullmatch(after) else word for word, after in pairs]
 
 
 def _json_object(text: str | None, flag: str) -> dict[str, Any] | None:
-    if not isinstance(value := None if text is None else parse_json(text, flag), dict | None):
+    value = None if text is None else parse_json(text, flag)
+    if not isinstance(value, dict | None):
         raise InputError(f"{flag} takes a JSON object")
     return value

@@ -13,6 +13,8 @@ from lab.hooks.hook_names import named_point
 from lab.judges.verdicts import Judge
 
 _MODEL = "Model"
+_NUMBER_OR_RANGE = re.compile(r"(?P<first>-?\d{1,4})(?:-(?P<last>\d{1,4}))?")
+_LIKE_A_HOOK_NAME = re.compile(r"[a-z][.\[]\d")
 
 
 def _not_a_file(folder: Path) -> Path:
@@ -57,16 +59,17 @@ def setting(shape: type[BaseModel], name: str, panel: str = "Sizes", **more: Any
 
 
 def layer_numbers(layers: str | None) -> Any:
+    """Parse --layers into a list of numbers and hook names. None and "all" stay as they are."""
     if layers in (None, "all"):
         return layers
     numbers: list[int | str] = []
     for part in str(layers).replace(",", " ").split():
-        found = re.fullmatch(r"(-?\d{1,4})(?:-(\d{1,4}))?", part)
-        if not found and re.search(r"[a-z][.\[]\d", part):
-            named_point(part)
+        match = _NUMBER_OR_RANGE.fullmatch(part)
+        if not match and _LIKE_A_HOOK_NAME.search(part):
+            named_point(part)  # This refuses a name that it does not know.
             numbers.append(part)
             continue
-        span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else ()
+        span = range(int(match["first"]), int(match["last"] or match["first"]) + 1) if match else ()
         if not span:
             raise InputError(f"--layers takes whole numbers and ranges such as 1,5,9-12, or all, not {layers!r}")
         numbers += span
@@ -74,11 +77,12 @@ def layer_numbers(layers: str | None) -> Any:
 
 
 def resolved(layers: Any, n_layers: int) -> Any:
+    """Replace "all" with every layer of the model."""
     return range(n_layers) if layers == "all" else layers
 
 
 def words(text: str | None) -> list[str] | None:
-    """A flag's comma-separated values."""
+    """Split a flag's value at commas and spaces."""
     return None if text is None else text.replace(",", " ").split()
 
 
@@ -87,10 +91,12 @@ def names_a_function(named: str) -> bool:
 
 
 def defined_in(named: str) -> Any:
-    """What FILE.py:NAME names: a function, or a judge."""
+    """Run the file of a FILE.py:NAME, and give the function or the judge that it defines under that name."""
     file, _, name = named.rpartition(":")
-    if not (path := Path(file).expanduser()).is_file():
+    path = Path(file).expanduser()
+    if not path.is_file():
         raise InputError(f"{file}: no such file")
-    if not (callable(found := runpy.run_path(str(path)).get(name)) or isinstance(found, Judge)):
+    definition = runpy.run_path(str(path)).get(name)
+    if not (callable(definition) or isinstance(definition, Judge)):
         raise InputError(f"{file} defines no function or judge named {name!r}")
-    return found
+    return definition

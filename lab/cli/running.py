@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 
 def announce(plan: "Plan", paid: bool) -> None:
+    """Tell the user how long a fuzzing run will take, and what it will cost."""
     minutes = max(round(plan.seconds / 60), 1)
     time = f"{minutes} min" if minutes < 120 else f"{minutes / 60:.1f} hours"
     resumed = f", of which {plan.done} are done" if plan.done else ""
@@ -30,7 +31,7 @@ def announce(plan: "Plan", paid: bool) -> None:
 
 @contextmanager
 def progress_bars() -> Iterator[Progress]:
-    """One bar a stage. Where no terminal can redraw them, as in a job's log, each tenth of a stage is a line."""
+    """Show one bar for each stage. Where no terminal can redraw it, as in a job's log, print a line at each tenth."""
     console = Console(stderr=True)
     columns = (
         bars.TextColumn("{task.description}", markup=False),
@@ -47,9 +48,9 @@ def progress_bars() -> Iterator[Progress]:
             display.add_task(stage, total=total, completed=done)
             tasks[stage] = display.tasks[-1]
         task = tasks[stage]
-        moved = 10 * done // total > 10 * task.completed // total
+        passed_a_tenth = 10 * done // total > 10 * task.completed // total
         display.update(task.id, completed=done)
-        if moved and not console.is_terminal:
+        if passed_a_tenth and not console.is_terminal:
             left = f", about {task.time_remaining:.0f} s left" if task.time_remaining else ""
             say(f"{stage}: {done}/{total}{left}", stderr=True)
 
@@ -62,6 +63,7 @@ def progress_bars() -> Iterator[Progress]:
 
 
 def finish(folder: Path, out: Path | None = None) -> None:
+    """Write a finished run's page, and print its summary."""
     run = RunFolder(folder)
     run.record_left_out([*left_out_so_far(), *run.manifest().left_out])
     page = lab.report(folder, out)

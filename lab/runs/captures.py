@@ -4,6 +4,8 @@ from pydantic import BaseModel
 
 
 class CaptureIndex(BaseModel):
+    """Says what was captured, and how many prompts each shard holds."""
+
     layers: list[int | str]
     at: str
     site: str
@@ -13,5 +15,7 @@ class CaptureIndex(BaseModel):
 
 
 class GradientIndex(BaseModel):
+    """Says how wide a stored gradient is, and how many chats each shard holds."""
+
     dims: int
     shard_rows: list[int]

@@ -1,4 +1,4 @@
-"""Work in named units, so that a resumed run repeats only the unit that was cut off."""
+"""A run's log. Work is logged in named units, so that a resumed run repeats only the unit that was cut off."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, TypeVar
@@ -23,6 +23,8 @@ R = TypeVar("R", bound=Logged)
 
 
 class Log(Generic[R]):
+    """The records of a run's log, by id."""
+
     def __init__(self, folder: RunFolder, shape: type[R]) -> None:
         self._folder = folder
         self._stored = {record.id: record for record in folder.read_log(shape)}
@@ -34,10 +36,11 @@ class Log(Generic[R]):
         return len(self._stored)
 
     def unit(self, name: str, size: int, make: Callable[[list[str]], Sequence[R]]) -> list[R]:
+        """Give the records of the unit with this name and size, as `records` does."""
         return self.records([f"{name}.{index}" for index in range(size)], make)
 
     def records(self, ids: list[str], make: Callable[[list[str]], Sequence[R]]) -> list[R]:
-        """If any is missing, `make` runs them all, so that their batches are the same."""
+        """Give the records with these ids. If any is missing, `make` makes them all, so their batches are the same."""
         if self.stored(ids) is None:
             self.add(make(ids))
         return [self._stored[record_id] for record_id in ids]
@@ -49,7 +52,7 @@ class Log(Generic[R]):
         return [self._stored[record_id] for record_id in ids]
 
     def add(self, records: Sequence[R]) -> None:
-        """Store those that it does not have yet."""
+        """Store the records whose ids the log does not have yet."""
         self.replace([record for record in records if record.id not in self._stored])
 
     def replace(self, records: Sequence[R]) -> None:
@@ -60,6 +63,9 @@ class Log(Generic[R]):
 
 
 def ids_by_call(units: Sequence[tuple[str, int]], workers: int) -> Iterator[list[str]]:
-    """Of units with these names and sizes. A call takes one for each worker, so ids do not depend on their number."""
+    """Yield the record ids for each call of the model, from the units' names and sizes.
+
+    A call takes one unit for each worker, so the ids do not depend on the number of workers.
+    """
     for start in range(0, len(units), workers):
         yield [f"{name}.{index}" for name, size in units[start : start + workers] for index in range(size)]

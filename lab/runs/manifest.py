@@ -17,13 +17,15 @@ _LABELS = ("tuned",)
 
 
 class ModelRecord(BaseModel):
+    """What a run stores to recognise its model, and to load it again."""
+
     name: str
     revision: str | None
     adapter: str | None
     fingerprint: str
     """Says which model this is, from a sample of its weights."""
     checksum: str | None = None
-    """Covers all that decides the model's outputs. None for a model with foreign hooks, and in version 0.1.0."""
+    """Covers all that decides the model's outputs. It is None for a model with the user's hooks, and in 0.1.0."""
     dtype: str
     device: str
     n_layers: int
@@ -31,7 +33,7 @@ class ModelRecord(BaseModel):
     path: str
     path_reason: str
     backend: str = "lab"
-    """What generated the replies."""
+    """The engine that generated the replies."""
     backend_options: dict[str, str] = {}
     """A hash of each option's value."""
     thinking: Literal["on", "off"] | None = None
@@ -61,6 +63,8 @@ def library_versions() -> dict[str, str]:
 
 
 class Manifest(BaseModel):
+    """The contents of `run.json`."""
+
     format_version: int = FORMAT_VERSION
     kind: str
     settings: dict[str, Any] = {}
@@ -83,38 +87,49 @@ class Manifest(BaseModel):
         """Say why `other` cannot continue this run. A model may move or be renamed, but not change."""
         if self.kind != other.kind:
             return [f"it is a run of lab {self.kind}"]
-        found = []
-        mine = self.model_dump(mode="json")
-        theirs = other.model_dump(mode="json")
-        settings = _side_by_side(mine["settings"], theirs["settings"])
-        compared = [setting for setting in settings if setting[0] not in _LABELS]
+        messages = []
+        stored_values = self.model_dump(mode="json")
+        new_values = other.model_dump(mode="json")
+        settings = _side_by_side(stored_values["settings"], new_values["settings"])
+        compared = [(name, was, now) for name, was, now in settings if name not in _LABELS]
         if self.model and other.model:
-            if not self.model.matches(other.model):
-                found.append("the model or its adapter differs")
+            messages += _model_differences(self.model, other.model)
             fixed = ["dtype", "template_options", "backend"]
             if self.model.checksum is not None:
-                if other.model.checksum is None:
-                    found.append("the model now has hooks")
                 fixed.append("max_reasoning_tokens")
-                options = _side_by_side(self.model.backend_options, other.model.backend_options)
-                found += [f"the backend option {name} differs" for name, was, now in options if was != now]
-            compared += [(name, mine["model"][name], theirs["model"][name]) for name in fixed]
+            compared += [(name, stored_values["model"][name], new_values["model"][name]) for name in fixed]
         elif self.model or other.model:
-            found.append("the model is recorded for only one of the two")
-        found += [f"{name} was {was!r} and is now {now!r}" for name, was, now in compared if was != now]
-        return found + [f"the {name} differ" for name in self._differing_inputs(other)]
+            messages.append("the model is recorded for only one of the two")
+        messages += [f"{name} was {was!r} and is now {now!r}" for name, was, now in compared if was != now]
+        messages += [f"the {name} differ" for name in self._differing_inputs(other)]
+        return messages
 
     def _differing_inputs(self, other: "Manifest") -> list[str]:
         # An unverifiable run is computed again in any case, so it need not have recorded every input.
-        absent = "absent" if self.is_verifiable else None
-        pairs = {
-            name: (self.inputs.get(name, absent), other.inputs.get(name, "absent"))
-            for name in {**self.inputs, **other.inputs}
-        }
-        return [name for name, (was, now) in pairs.items() if was is not None and was != now]
+        stored_default = "absent" if self.is_verifiable else None
+        names = []
+        for name in {**self.inputs, **other.inputs}:
+            was = self.inputs.get(name, stored_default)
+            now = other.inputs.get(name, "absent")
+            if was is not None and was != now:
+                names.append(name)
+        return names
+
+
+def _model_differences(stored: ModelRecord, new: ModelRecord) -> list[str]:
+    messages = []
+    if not stored.matches(new):
+        messages.append("the model or its adapter differs")
+    if stored.checksum is not None:
+        if new.checksum is None:
+            messages.append("the model now has hooks")
+        options = _side_by_side(stored.backend_options, new.backend_options)
+        messages += [f"the backend option {name} differs" for name, was, now in options if was != now]
+    return messages
 
 
 def _side_by_side(was: dict[str, Any], now: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """Yield each name with its old and its new value, and do the same inside nested dicts."""
     for name in was | now:
         if isinstance(was.get(name), dict) and isinstance(now.get(name), dict):
             yield from _side_by_side(was[name], now[name])
@@ -131,7 +146,7 @@ def tensors_hash(arrays: Iterable[Any]) -> str:
 
 
 def files_hash(files: Iterable[Path]) -> str:
-    """The SHA-256 of their bytes, end to end."""
+    """Give the SHA-256 of the files' bytes, end to end."""
     digest = hashlib.sha256()
     for file in files:
         with file.open("rb") as stream:

@@ -1,4 +1,4 @@
-"""Results as rows of a tidy table, and such rows in a CSV file."""
+"""Results as the rows of a tidy table, and such rows in a CSV file."""
 
 import csv
 import io
@@ -12,80 +12,102 @@ from pydantic import BaseModel
 from lab.files.cells import unguarded
 from lab.files.text import MAX_BYTES
 
-_WORDS = {"": None, "True": True, "False": False}
+_CONSTANTS = {"": None, "True": True, "False": False}
 
 
 class Tidy(NamedTuple):
+    """A table with one record a row, and plain values in its cells."""
+
     rows: Iterable[Mapping[str, Any]]
-    """Often a generator, so that a table costs nothing until it is read."""
+    """This is often a generator, so that a table costs nothing until it is read."""
     columns: Sequence[str] = ()
-    """They head a table that has no rows."""
+    """The header of a table that has no rows."""
+
+
+class _Column(NamedTuple):
+    name: str
+    field: str
+    attribute: str | None = None
+    """Which number of an estimate the column holds, if the field is a score or a rate."""
 
 
 def flat(records: Sequence[BaseModel]) -> list[dict[str, Any]]:
-    """A score or rate becomes four columns: its value, `_low`, `_high` and `_n`. A missing one leaves them empty."""
+    """Turn each record into a row, as `flat_row` does."""
     return [flat_row(record) for record in records]
 
 
 def flat_row(record: BaseModel, without: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Turn a record into a row. A score or a rate becomes four columns: its value, `_low`, `_high` and `_n`."""
     row = {}
-    for column, name, part in _columns(type(record), without):
-        value = getattr(record, name)
-        row[column] = value and getattr(value, part) if part else value
+    for column in _columns(type(record), without):
+        value = getattr(record, column.field)
+        row[column.name] = _number_of(value, column.attribute) if column.attribute else value
     return row
 
 
 def tidy(shape: type[BaseModel], records: Iterable[BaseModel], *without: str) -> Tidy:
-    """The rows of `flat`, less the fields that no cell can hold."""
-    return Tidy((flat_row(record, without) for record in records), [column for column, *_ in _columns(shape, without)])
+    """Make a table of the records, without the named fields, which no cell could hold."""
+    rows = (flat_row(record, without) for record in records)
+    return Tidy(rows, [column.name for column in _columns(shape, without)])
 
 
 def named_figures(key: str, name: str, figures: Mapping[Any, BaseModel | None]) -> Tidy:
-    """A row for each score or rate, in the four columns of `flat`."""
-    rows = (
-        {key: label} | {column: figure and getattr(figure, part) for column, part in _parts(name, type(figure))}
-        for label, figure in figures.items()
-    )
-    return Tidy(rows, [key, *(column for column, _ in _parts(name, None))])
+    """Make a table with a row for each score or rate. Its label is under `key`, and its numbers are under `name`."""
+    rows = []
+    for label, estimate in figures.items():
+        columns = _estimate_columns(name, type(estimate))
+        rows.append({key: label} | {column.name: _number_of(estimate, column.attribute) for column in columns})
+    return Tidy(rows, [key, *(column.name for column in _estimate_columns(name, None))])
 
 
 def from_csv(content: bytes, text: Collection[str]) -> Tidy:
-    """A table that a run wrote. The `text` columns stay text, even where a cell is empty or looks like a number."""
-
-    def rows() -> Iterator[dict[str, Any]]:
-        for line in lines:
-            yield {c: unguarded(x) if c in text else _value(x) for c, x in zip(columns, line, strict=False)}
-
+    """Read a table that a run wrote. The `text` columns stay text, even where a cell looks like a number."""
     # pandas' own reader would end a cell at a NUL, which a model under noise can write.
     csv.field_size_limit(MAX_BYTES)
     lines = csv.reader(io.TextIOWrapper(io.BytesIO(content), "utf-8", "replace", newline=""))
     columns = list(map(unguarded, next(lines, [])))
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for line in lines:
+            cells = zip(columns, line, strict=False)
+            yield {column: unguarded(cell) if column in text else _parsed(cell) for column, cell in cells}
+
     return Tidy(rows(), columns)
 
 
 @cache
-def _columns(shape: type[BaseModel], without: tuple[str, ...]) -> list[tuple[str, str, str | None]]:
-    """Each with its field, and the part of a figure that it holds."""
-    columns: list[tuple[str, str, str | None]] = []
+def _columns(shape: type[BaseModel], without: tuple[str, ...]) -> list[_Column]:
+    columns = []
     for name, field in shape.model_fields.items():
-        figure = next(filter(_is_figure, (field.annotation, *get_args(field.annotation))), None)
-        if name not in without:
-            columns += [(c, name, part) for c, part in _parts(name, figure)] if figure else [(name, name, None)]
+        if name in without:
+            continue
+        possible_types = (field.annotation, *get_args(field.annotation))
+        estimate_type = next(filter(_is_estimate, possible_types), None)
+        if estimate_type is None:
+            columns.append(_Column(name, name))
+        else:
+            columns += _estimate_columns(name, estimate_type)
     return columns
 
 
-def _is_figure(kind: Any) -> bool:
-    return {"low", "high", "n"} <= getattr(kind, "model_fields", {}).keys()
+def _is_estimate(value_type: Any) -> bool:
+    return {"low", "high", "n"} <= getattr(value_type, "model_fields", {}).keys()
 
 
-def _parts(name: str, figure: Any) -> list[tuple[str, str]]:
-    centre = "rate" if "rate" in getattr(figure, "model_fields", ()) else "value"
-    return [(name, centre), (f"{name}_low", "low"), (f"{name}_high", "high"), (f"{name}_n", "n")]
+def _estimate_columns(name: str, estimate_type: Any) -> list[_Column]:
+    centre = "rate" if "rate" in getattr(estimate_type, "model_fields", ()) else "value"
+    return [_Column(name, name, centre), *(_Column(f"{name}_{end}", name, end) for end in ("low", "high", "n"))]
 
 
-def _value(cell: str) -> Any:
-    if cell in _WORDS:
-        return _WORDS[cell]
+def _number_of(estimate: BaseModel | None, attribute: str | None) -> Any:
+    if estimate is None or attribute is None:
+        return None
+    return getattr(estimate, attribute)
+
+
+def _parsed(cell: str) -> Any:
+    if cell in _CONSTANTS:
+        return _CONSTANTS[cell]
     with suppress(ValueError):
         return int(cell) if cell.removeprefix("-").isdigit() else float(cell)
     return unguarded(cell)
