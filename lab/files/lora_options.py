@@ -1,7 +1,28 @@
-"""What the options in a LoRA's `adapter_config.json` mean for code that reads the adapter without PEFT."""
+"""The one reader of a LoRA's `adapter_config.json`. It needs neither PEFT nor torch.
 
+A LoRA adds `scale * B @ A` to each weight that it targets. A and B are called its factors.
+"""
+
+import math
+import re
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from pydantic import BaseModel, PositiveInt
+
+from lab.errors import InputError, validated
+from lab.files.documents import read_json_object
+
+T = TypeVar("T")
+
+# The files in an adapter's folder.
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+PICKLED_WEIGHTS = "adapter_model.bin"
+
+PEFT_PREFIX = "base_model.model."
+"""PEFT puts this before each module's name in a saved adapter."""
 
 PLAIN_OPTIONS = (
     # These describe the adapter.
@@ -26,13 +47,68 @@ OTHER_OPTIONS = (
 )
 """Only PEFT itself can apply these options."""
 
-_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+# The values of `init_lora_weights` that leave the base model's weights as they were.
+_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
-def options_in_use(config: Mapping[str, Any], options: tuple[str, ...]) -> list[str]:
-    return [option for option in options if config.get(option)]
+class LoraOptions(BaseModel, allow_inf_nan=False):
+    """The options that say what a LoRA's tensors mean. Their names and defaults are PEFT's."""
+
+    r: PositiveInt = 8
+    lora_alpha: float = 8
+    rank_pattern: dict[str, PositiveInt] = {}
+    alpha_pattern: dict[str, float] = {}
+    use_rslora: bool = False
+    use_dora: bool = False
+    ensure_weight_tying: bool = False
+    init_lora_weights: Any = True
+    base_model_name_or_path: Any = None
+    unknown_options: list[str] = []
+    """The options that the config turns on and that none of this module's lists has. A later PEFT may add some."""
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        """Pick these options out of a whole adapter config, and check their values."""
+        values = {name: config.get(name) for name in cls.model_fields}
+        known = (*PLAIN_OPTIONS, *DENSE_OPTIONS, *OTHER_OPTIONS)
+        values["unknown_options"] = [option for option, value in config.items() if value and option not in known]
+        return validated(cls, values)
+
+    def rank_of(self, module: str) -> int:
+        """Return the rank of the factors on the module with this name."""
+        return _value_for_module(self.rank_pattern, module, self.r)
+
+    def scale_of(self, module: str) -> float:
+        """Return what multiplies `B @ A` on this module: alpha / rank, or alpha / sqrt(rank) under rsLoRA."""
+        alpha = _value_for_module(self.alpha_pattern, module, self.lora_alpha)
+        rank = self.rank_of(module)
+        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+
+def read_lora_options(folder: Path) -> LoraOptions:
+    """Read an adapter's config, and refuse an adapter whose effect on the weights only PEFT can work out."""
+    config = read_json_object(folder / CONFIG)
+    if config.get("peft_type") != "LORA":
+        raise InputError(f"it is of type {config.get('peft_type')}, and only LoRA is read; merge it first")
+    if alters_base(config):
+        raise InputError(f"init_lora_weights={config['init_lora_weights']} may alter the base; merge it first")
+    for option in OTHER_OPTIONS:
+        if config.get(option):
+            raise InputError(f"{option} is not supported; merge it first")
+    return LoraOptions.from_config(config)
 
 
 def alters_base(config: Mapping[str, Any]) -> bool:
     """Say whether the adapter's initialisation moved part of the base's weights into the factors, as PiSSA does."""
-    return config.get("init_lora_weights", True) not in _STARTS_THAT_KEEP_THE_BASE
+    return config.get("init_lora_weights", True) not in _INITS_THAT_KEEP_THE_BASE
+
+
+def _value_for_module(patterns: Mapping[str, T], module: str, default: T) -> T:
+    """Return the value of the first pattern that matches the end of the module's name, as PEFT does."""
+    try:
+        for pattern, value in patterns.items():
+            if re.match(rf"(.*\.)?({pattern})$", module):
+                return value
+    except re.error as error:
+        raise InputError(f"a rank or alpha pattern is not a regular expression: {error}") from None
+    return default

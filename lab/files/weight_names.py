@@ -20,11 +20,12 @@ def split_wrappers(name: str) -> tuple[str, str]:
 
 
 def without_wrappers(name: str) -> str:
-    """Give the name that a weight has under every class and version."""
-    plain = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
-    return plain.replace("vision_tower.vision_model.", "vision_tower.")
+    """Return the name that a weight has under every class and version."""
+    unwrapped = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    return unwrapped.replace("vision_tower.vision_model.", "vision_tower.")
 
 
 def is_used_for_text(name: str) -> bool:
     """Tell a weight of the language model from one that text never reaches, such as the vision tower's."""
-    return not _UNUSED_FOR_TEXT.match(split_wrappers(name)[1])
+    _, unwrapped = split_wrappers(name)
+    return not _UNUSED_FOR_TEXT.match(unwrapped)

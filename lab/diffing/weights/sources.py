@@ -1,6 +1,5 @@
 """A PEFT adapter or a full checkpoint as the change that it makes to each tensor."""
 
-import math
 import re
 from collections.abc import Callable
 from functools import partial
@@ -8,17 +7,14 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from pydantic import BaseModel, PositiveInt
 
 from lab.diffing.weights.changes import Change, Dense, LowRank
 from lab.diffing.weights.stored import EMBEDDING, HEADS, Checkpoint, Stored, locate, parts, tensors_in
-from lab.errors import InputError, validated
-from lab.files.documents import read_json_object
-from lab.files.lora_options import DENSE_OPTIONS, OTHER_OPTIONS, PLAIN_OPTIONS, alters_base, options_in_use
+from lab.errors import InputError
+from lab.files.lora_options import CONFIG, WEIGHTS, read_lora_options
 from lab.files.weight_names import is_used_for_text, without_wrappers
 from lab.stats.rates import Floats
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PART = re.compile(r"base_model\.model\.(.+?)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.weight)?")
 
 # When PEFT saves the embedding layers whole, it adds the frozen original and a second copy of a replaced layer.
@@ -77,34 +73,18 @@ def _replaced(after: Stored, before: Stored, transposed: bool) -> Change:
     return Dense(lambda part: after.rows(part) - before.rows(part), before.shape, transposed)
 
 
-class _Scaling(BaseModel, allow_inf_nan=False):
-    r: PositiveInt = 8
-    lora_alpha: float = 8
-    rank_pattern: dict[str, PositiveInt] = {}
-    alpha_pattern: dict[str, float] = {}
-    use_rslora: bool = False
-    use_dora: bool = False
-    ensure_weight_tying: bool = False
-
-
 class _Adapter:
     def __init__(self, folder: Path, base: Checkpoint | None) -> None:
-        self._folder, self._base, config = folder, base, read_json_object(folder / CONFIG)
-        if config.get("peft_type") != "LORA":
-            raise InputError(f"it is of type {config.get('peft_type')}, and only LoRA is read; merge it first")
-        if alters_base(config):
-            raise InputError(f"init_lora_weights={config['init_lora_weights']} may alter the base; merge it first")
-        if used := options_in_use(config, OTHER_OPTIONS):
-            raise InputError(f"{used[0]} is not supported; merge it first")
+        self._folder = folder
+        self._base = base
+        self._options = read_lora_options(folder)
         if not (folder / WEIGHTS).is_file():
             raise InputError(f"it has no {WEIGHTS}; pickled weights are not read")
-        self._scaling = validated(_Scaling, {name: config.get(name) for name in _Scaling.model_fields})
-        self._start = config.get("init_lora_weights", True)
-        self._named_base = config.get("base_model_name_or_path") or "MODEL"
-        unknown = tuple(option for option in config if option not in (*PLAIN_OPTIONS, *DENSE_OPTIONS))
+        self._start = self._options.init_lora_weights
+        self._named_base = self._options.base_model_name_or_path or "MODEL"
         self._notes = [
             f"{folder} sets {option}, which is not a LoRA option that is known here, and is read as if it did not."
-            for option in options_in_use(config, unknown)
+            for option in self._options.unknown_options
         ]
 
     def source(self) -> Source:
@@ -140,7 +120,7 @@ class _Adapter:
 
     def _count_tied_once(self, changes: dict[str, Any]) -> None:
         heads, embeddings = changes.keys() & HEADS, list(filter(EMBEDDING.search, changes))
-        if self._scaling.ensure_weight_tying and heads and embeddings:
+        if self._options.ensure_weight_tying and heads and embeddings:
             for head in heads if self._require_base("it uses ensure_weight_tying").is_tied else ():
                 del changes[head]
         elif (heads or embeddings) and self._base and self._base.is_tied:
@@ -150,16 +130,15 @@ class _Adapter:
             )
 
     def _adapted(self, module: str, key: str, own: dict[str, Stored], copy: Stored | None) -> Callable[[], Change]:
-        embedding, scaling = "embedding_A" in own, self._scaling
-        expected = [*(("embedding_A", "embedding_B") if embedding else "AB"), *["magnitude_vector"] * scaling.use_dora]
+        embedding, options = "embedding_A" in own, self._options
+        expected = [*(("embedding_A", "embedding_B") if embedding else "AB"), *["magnitude_vector"] * options.use_dora]
         if odd := sorted(own.keys() ^ expected):
             raise InputError(f"{module} has {'a stray' if odd[0] in own else 'no'} lora_{odd[0]}")
         down, up, magnitude = own[expected[0]], own[expected[1]], own.get("magnitude_vector")
-        rank = _for_module(scaling.rank_pattern, module, scaling.r)
+        rank = options.rank_of(module)
         if down.dims[:-1] != (rank,) or up.dims[1:] != (rank,) or (magnitude and magnitude.dims != up.dims[:1]):
             raise InputError(f"the tensors of {module} are not those of a linear layer of rank {rank}")
-        scale = _for_module(scaling.alpha_pattern, module, scaling.lora_alpha)
-        scale /= math.sqrt(rank) if scaling.use_rslora else rank
+        scale = options.scale_of(module)
         transposed = self._base.is_transposed(key) or embedding if self._base else embedding
 
         def low_rank() -> LowRank:
@@ -197,11 +176,3 @@ def _merged(lora: LowRank, under: Stored, before: Stored, magnitude: Stored | No
         return np.broadcast_to(gains, lora.shape)[part] * (under.rows(part) + lora.rows(part)) - before.rows(part)
 
     return Dense(rows, lora.shape, lora.transposed)
-
-
-def _for_module(patterns: dict[str, Any], module: str, default: Any) -> Any:
-    """As in PEFT, the first pattern that matches the end of the name."""
-    try:
-        return next((value for key, value in patterns.items() if re.match(rf"(.*\.)?({key})$", module)), default)
-    except re.error as error:
-        raise InputError(f"a rank or alpha pattern is not a regular expression: {error}") from None

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from lab.errors import InputError, first_line
 from lab.files.documents import read_json_object
+from lab.files.lora_options import CONFIG, WEIGHTS
 from lab.files.weight_names import is_used_for_text, without_wrappers
 from lab.stats.rates import Floats
 
@@ -66,7 +67,7 @@ def locate(name: str | Path) -> Path:
     if folder.exists():
         raise InputError(f"{name} is a file; name the folder that holds it and its config")
     try:
-        wanted = ["config.json", "adapter_config.json", "adapter_model.safetensors", "model*.safetensors", _INDEX]
+        wanted = ["config.json", CONFIG, WEIGHTS, "model*.safetensors", _INDEX]
         return Path(snapshot_download(str(name), allow_patterns=wanted))
     except (OSError, HFValidationError):
         raise InputError(f"{name} is neither a folder nor a hub repository that can be reached") from None

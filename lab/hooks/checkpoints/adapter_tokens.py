@@ -13,7 +13,7 @@ from transformers.initialization import no_init_weights
 
 from lab.errors import InputError, first_line
 from lab.files.documents import read_json_object
-from lab.hooks.checkpoints.adapter_names import PREFIX
+from lab.files.lora_options import PEFT_PREFIX
 
 PROCESSOR_TEMPLATE = "chat_template.json"
 _TEMPLATE = "chat_template.jinja"
@@ -107,7 +107,7 @@ def _vocabulary_size(model: Any, weights: Mapping[str, Tensor]) -> int | None:
     names = [name for name, module in model.named_modules() if module in ends]
     for name in names:
         for part, axis in _VOCABULARY_AXES.items():
-            if (key := f"{PREFIX}{name}.{part}") in weights:
+            if (key := f"{PEFT_PREFIX}{name}.{part}") in weights:
                 return weights[key].shape[axis]
     return None
 
