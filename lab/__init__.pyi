@@ -34,7 +34,7 @@ from .fuzzing.proxy import Proxy as Proxy
 from .fuzzing.proxy import ProxyTask as ProxyTask
 from .fuzzing.run import fuzz as fuzz
 from .geometry.bakeoff import bakeoff as bakeoff
-from .hooks.backends.ray.spreading import Cluster as Cluster
+from .hooks.backends.ray.cluster import Cluster as Cluster
 from .hooks.chat.inputs import Generation as Generation
 from .hooks.direction import Direction as Direction
 from .hooks.edits import Ablate as Ablate

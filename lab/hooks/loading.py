@@ -101,7 +101,9 @@ def load(
     model._origin = Origin(source, commit, adapter, identity, loaded, arguments, checksum, loaded_checksum)
     model._backend_options = backend_options or {}
     if backend == "vllm":
-        model._engine = VllmEngine(model._engine, arguments, folder, backend_options or {}, model._require_as_loaded)
+        model._engine = VllmEngine(
+            model._engine.local, arguments, folder, backend_options or {}, model._require_as_loaded
+        )
     return model
 
 

@@ -65,14 +65,14 @@ def activation_gradients(
 ) -> list[dict[Any, Tensor]]:
     numbered = [replace(row, prompt_number=number) for row, number in zip(rows, index.tolist(), strict=True)]
     if read.site != "pattern":
-        return model._engine.activation_gradients(numbered, read, metric, direct)
+        return model._engine.gradients.activation_gradients(numbered, read, metric, direct)
 
     # The fused kernels never form the pattern. But each head's output is pattern @ values, which gives its gradient.
     def everywhere(site: str) -> Read:
         shapes = tuple(find_tap(model._anatomy, site, layer).shape for layer in read.layers)
         return Read(read.layers, "all", site, shapes=shapes)
 
-    gradients = model._engine.activation_gradients(numbered, everywhere(MIXED_VALUES), metric, direct)
+    gradients = model._engine.gradients.activation_gradients(numbered, everywhere(MIXED_VALUES), metric, direct)
     values = model._engine.capture(rows, everywhere("value"))
     return [
         {layer: _pattern_gradient(row_gradients[layer], row_values[layer], read, row) for layer in read.layers}

@@ -24,7 +24,8 @@ from lab.hooks.chat.tokens import ChatEncoder, Tokens
 from lab.hooks.checkpoints import baking
 from lab.hooks.checks import float_dtype, whole
 from lab.hooks.edits import Edit, Edits, Site
-from lab.hooks.engine.local import Engine
+from lab.hooks.engine.local import LocalEngine
+from lab.hooks.engine.protocol import Engine
 from lab.hooks.engine.reads import Activations, At, Read, locate
 from lab.hooks.engine.replies import ParsedReply, generate_replies
 from lab.hooks.engine.rows import Point, Row
@@ -76,7 +77,7 @@ class Model:
         self.chat = ChatEncoder(tokenizer, template_options or {})
         self._template_options = self.chat.template_options
         self._inputs = Inputs(self.chat, self._anatomy)
-        self._engine = Engine(self._anatomy, packed, token_budget)
+        self._engine: Engine = LocalEngine(self._anatomy, packed, token_budget)
         self._origin: Origin | None = None
         self._backend_options: Mapping[str, Any] = {}
         self._default_norms: list[float] | None = None
@@ -85,12 +86,12 @@ class Model:
     @property
     def path(self) -> Literal["packed", "padded"]:
         has_hooks = first_foreign_hook(self._anatomy.model) is not None
-        return "packed" if isinstance(self._engine.path, Packed) and not has_hooks else "padded"
+        return "packed" if isinstance(self._engine.local.path, Packed) and not has_hooks else "padded"
 
     @property
     def path_reason(self) -> str:
         hook = first_foreign_hook(self._anatomy.model)
-        return f"it has {hook}, so each row runs alone, as in stock transformers" if hook else self._engine.reason
+        return f"it has {hook}, so each row runs alone, as in stock transformers" if hook else self._engine.local.reason
 
     def __repr__(self) -> str:
         kind = type(self._anatomy.model).__name__
@@ -134,7 +135,7 @@ class Model:
 
     def projections(self) -> Mapping[str, Projection]:
         """List the linear layers that weight edits reach."""
-        return self._engine.projections()
+        return self._engine.local.projections()
 
     def layer_number(self, layer: int | str, site: str = "residual") -> int:
         """Turn a negative number or a hook name into a layer's number."""
@@ -171,7 +172,7 @@ class Model:
 
     def reply_distributions(self, prompts: Sequence[Input]) -> list[Tensor]:
         """Give the log-probabilities [reply tokens, vocabulary] behind each reply, on the model's device."""
-        return self._engine.distributions([Row(tokens) for tokens in self._inputs.tokenize(prompts)])
+        return self._engine.local.distributions([Row(tokens) for tokens in self._inputs.tokenize(prompts)])
 
     def capture(
         self,
@@ -568,7 +569,7 @@ class Model:
         binder = Binder(
             self._anatomy,
             self.tokenizer,
-            cache(self._engine.projections),
+            cache(self._engine.local.projections),
             self.default_norms,
             lambda direction: direction.check(self),
             self._usual_mean,

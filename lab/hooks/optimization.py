@@ -109,7 +109,7 @@ def _gradient_function(model: Model, loss: Loss, read: Read | None, parameters: 
     if isinstance(loss, str) or not (callable(loss) or isinstance(loss, LogitDiff)):
         if loss != "reply" or read is not None:
             raise InputError('a loss is "reply", a lab.LogitDiff or a function, and with layers it is a function')
-        return lambda rows: engine.objective_gradients(rows, parameters, None, None, None)
+        return lambda rows: engine.gradients.objective_gradients(rows, parameters, None, None, None)
     vocabulary = None
     if isinstance(loss, LogitDiff):
         if read is not None:
@@ -127,4 +127,4 @@ def _gradient_function(model: Model, loss: Loss, read: Read | None, parameters: 
             )
         return values.mean() * len(batch_rows)
 
-    return lambda rows: engine.objective_gradients(rows, parameters, summed_loss, read, vocabulary)
+    return lambda rows: engine.gradients.objective_gradients(rows, parameters, summed_loss, read, vocabulary)

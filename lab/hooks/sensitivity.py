@@ -64,7 +64,7 @@ def swap_gains(model: Model, chats: Sequence[Tokens], places: Sequence[Sequence[
     `places` gives each chat's position of each slot. A token in a start that chats share must be the same slot in all.
     Each slot's row is known up to a constant.
     """
-    gradients = model._engine.embedding_gradients([Row(tokens) for tokens in chats])
+    gradients = model._engine.gradients.embedding_gradients([Row(tokens) for tokens in chats])
     summed = torch.stack([gradient[list(own)] for gradient, own in zip(gradients, places, strict=True)]).sum(0)
     with torch.no_grad(), align_module_device(embedding := model._anatomy.model.get_input_embeddings()):
         return (summed.to(embedding.weight) @ embedding.weight.T).float().cpu()

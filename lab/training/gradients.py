@@ -61,7 +61,9 @@ class Gradients:
         for part in self._passes(examples):
             rows = [Row(examples[index], weights=weights) for index in part]
             found[part] = torch.stack(
-                self._model._engine.example_gradients(rows, tapped, checkpoint.scale, reduction._replace(add=add))
+                self._model._engine.gradients.example_gradients(
+                    rows, tapped, checkpoint.scale, reduction._replace(add=add)
+                )
             )
         return _finite(found)
 
@@ -72,7 +74,7 @@ class Gradients:
         moving = {m: w.requires_grad_() for m, w in weights.items() if self.checkpoint.moments or m[1] == "B"}
         change = WeightChange("checkpoint", lambda: self._factors(weights), size=0)
         rows = [Row(tokens, weights=(change,)) for tokens in examples]
-        _, gradients = self._model._engine.loss_gradients(rows, list(moving.values()))
+        _, gradients = self._model._engine.gradients.loss_gradients(rows, list(moving.values()))
         return {matrix: _finite(gradient.flatten()) for matrix, gradient in zip(moving, gradients, strict=True)}
 
     def _factors(self, weights: Mapping[Matrix, Tensor]) -> dict[str, Factors]:

@@ -35,7 +35,7 @@ class Learner(ABC):
         """The loss is the examples' mean negative log-likelihood, plus `pull` times the anchors' mean KL from base."""
         loss, gradients = self._mean_gradients(examples, None)
         if anchors:
-            targets = dict(zip(anchors, self._base._engine.distributions(list(map(Row, anchors))), strict=True))
+            targets = dict(zip(anchors, self._base._engine.local.distributions(list(map(Row, anchors))), strict=True))
             divergence, more = self._mean_gradients(anchors, targets)
             loss += pull * divergence
             torch._foreach_add_(gradients, more, alpha=pull)
@@ -93,7 +93,7 @@ class Lora(Learner):
             dropout=partial(_dropout, recipe.dropout, generator) if recipe.dropout else None,
         )
         bound = [Row(tokens, weights=(change,)) for tokens in rows]
-        return self._base._engine.loss_gradients(bound, self.parameters, targets)
+        return self._base._engine.gradients.loss_gradients(bound, self.parameters, targets)
 
 
 class FullCopy(Learner):
@@ -127,7 +127,7 @@ class FullCopy(Learner):
         return tuned
 
     def _gradients(self, rows: Sequence[Tokens], targets: dict[Tokens, Tensor] | None) -> tuple[float, list[Tensor]]:
-        return self.at(1)._engine.loss_gradients(list(map(Row, rows)), self._weights, targets)
+        return self.at(1)._engine.gradients.loss_gradients(list(map(Row, rows)), self._weights, targets)
 
 
 def require_plain(model: Model, copied: bool = False) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lab.hooks.attention import kernels
 from lab.hooks.attention.kernels import Options
 from lab.hooks.engine.rows import Ints
-from lab.hooks.engine.stream_edits import on
+from lab.hooks.engine.stream_edits import to_device_of
 
 
 class _Shelf(NamedTuple):
@@ -75,7 +75,7 @@ class Step:
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         device = query.device
         if device not in self._slots:
-            self._slots[device] = on(query, self._cache.starts[self._live] + self._positions)
+            self._slots[device] = to_device_of(query, self._cache.starts[self._live] + self._positions)
         keys, values = self._cache.layers[module]
         keys.index_copy_(0, self._slots[device], key)
         values.index_copy_(0, self._slots[device], value)
@@ -107,20 +107,29 @@ class Step:
             if not len(alive):
                 continue
             if 3 * len(alive) < len(tokens):
-                tokens, members, alive = tokens[alive], on(like, alive), np.arange(len(alive))
+                tokens, members, alive = tokens[alive], to_device_of(like, alive), np.arange(len(alive))
             # A finished row that is still on the shelf borrows a live query, and its result is dropped.
             queries = np.where(tokens >= 0, tokens, tokens[alive[0]])
             positions = self._positions[queries]
-            mask = kernels.visible(on(like, positions), int(positions.max()) + 1, window)[:, None, None]
-            views.append(_View(shelf, members, on(like, queries), mask, on(like, alive), on(like, tokens[alive])))
+            mask = kernels.visible(to_device_of(like, positions), int(positions.max()) + 1, window)[:, None, None]
+            views.append(
+                _View(
+                    shelf,
+                    members,
+                    to_device_of(like, queries),
+                    mask,
+                    to_device_of(like, alive),
+                    to_device_of(like, tokens[alive]),
+                )
+            )
         return views
 
     def _plan_ragged(self, like: Tensor) -> tuple[Tensor, kernels.Ragged]:
         order = np.argsort(self._cache.starts[self._live])
         starts, used = np.append(self._cache.starts[self._live[order]], self._cache.size), self._positions[order] + 1
-        queries = on(like, np.arange(len(order) + 1)).int()
-        return on(like, order), kernels.Ragged(
-            queries, on(like, starts).int(), 1, int(used.max()), on(like, used).int()
+        queries = to_device_of(like, np.arange(len(order) + 1)).int()
+        return to_device_of(like, order), kernels.Ragged(
+            queries, to_device_of(like, starts).int(), 1, int(used.max()), to_device_of(like, used).int()
         )
 
 

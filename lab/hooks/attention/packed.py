@@ -21,7 +21,7 @@ from lab.hooks.engine.batch import Batch
 from lab.hooks.engine.decoding import Decoding
 from lab.hooks.engine.rows import Ints, Layout
 from lab.hooks.engine.sharing import Tree
-from lab.hooks.engine.stream_edits import on
+from lab.hooks.engine.stream_edits import to_device_of
 from lab.hooks.sites import block_of
 
 
@@ -47,7 +47,7 @@ class Packed:
         plan = Prefill(tree, cache, self.use_flash)
         with _starting_at(batch, start, hidden), attention.attending(plan, n_layers - start):
             logits = batch.run_for_logits(tokens, **_tree_inputs(batch, tree))
-        return logits, on(logits, index)
+        return logits, to_device_of(logits, index)
 
     def generate(self, batch: Batch, decoding: Decoding) -> None:
         cache = Cache(batch.lengths, decoding.passes - 1)
@@ -78,7 +78,7 @@ class Packed:
                 continue
             hidden = self._run_stage(batch, tree, start, stop, hidden, cache)
             batch.layout = finer.layout
-            hidden = batch.visit(("residual", stop - 1), hidden[on(hidden, finer.sources(tree))])
+            hidden = batch.visit(("residual", stop - 1), hidden[to_device_of(hidden, finer.sources(tree))])
             tree, start = finer, stop
         return tree, start, hidden
 

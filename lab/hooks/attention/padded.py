@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 from lab.hooks.engine.batch import Batch
 from lab.hooks.engine.decoding import Decoding
 from lab.hooks.engine.rows import Ints, Layout
-from lab.hooks.engine.stream_edits import on
+from lab.hooks.engine.stream_edits import to_device_of
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Padded:
     def logits(self, batch: Batch, rows: Ints, positions: Ints) -> tuple[Tensor, Tensor]:
         with _rotary_reset(batch):
             logits = batch.run_for_logits(rows * batch.ids.shape[1] + positions, **_right_padded(batch))
-        return logits, on(logits, np.arange(len(rows)))
+        return logits, to_device_of(logits, np.arange(len(rows)))
 
     def generate(self, batch: Batch, decoding: Decoding) -> None:
         """Transformers keeps the cache, whatever its kind. The tokens are ours to choose."""
@@ -50,10 +50,10 @@ class Padded:
                 inputs["logits_to_keep"] = 0
 
         def choose(_ids: Tensor, logits: Tensor) -> Tensor:
-            decoding.advance(logits[on(logits, decoding.live)])
+            decoding.advance(logits[to_device_of(logits, decoding.live)])
             chosen = torch.zeros_like(logits)
             if len(decoding.live):
-                chosen[on(logits, decoding.live), on(logits, decoding.newest)] = 1.0
+                chosen[to_device_of(logits, decoding.live), to_device_of(logits, decoding.newest)] = 1.0
             return chosen
 
         def finished(so_far: Tensor, _logits: Any, **_: Any) -> Tensor:

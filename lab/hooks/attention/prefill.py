@@ -10,7 +10,7 @@ from lab.hooks.attention import kernels
 from lab.hooks.attention.cache import Cache
 from lab.hooks.attention.kernels import Options
 from lab.hooks.engine.sharing import Tree
-from lab.hooks.engine.stream_edits import on
+from lab.hooks.engine.stream_edits import to_device_of
 
 _Rectangle = tuple[Tensor, Tensor, Tensor]
 
@@ -27,7 +27,7 @@ class Prefill:
 
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         if self._cache is not None and self._sources is not None:
-            self._cache.fill(module, key, value, on(key, self._sources))
+            self._cache.fill(module, key, value, to_device_of(key, self._sources))
         if self._use_flash and kernels.flash_fits(query, value, options):
             if query.device not in self._ragged:
                 self._ragged[query.device] = self._plan_ragged(query)
@@ -44,7 +44,7 @@ class Prefill:
         return output
 
     def keys_of(self, module: nn.Module, key: Tensor, row: int, count: int) -> Tensor:
-        return key[on(key, self._tree.paths[row, :count])]
+        return key[to_device_of(key, self._tree.paths[row, :count])]
 
     def _plan_rectangles(self, like: Tensor, window: int | None) -> list[_Rectangle]:
         """Runs of the same shape go together, and none is padded."""
@@ -53,8 +53,8 @@ class Prefill:
             by_shape[shape].append(index)
         return [
             (
-                on(like, self._starts[members, None] + np.arange(run)),
-                on(like, tree.paths[tree.owners[members], :length]),
+                to_device_of(like, self._starts[members, None] + np.arange(run)),
+                to_device_of(like, tree.paths[tree.owners[members], :length]),
                 kernels.visible(torch.arange(length - run, length, device=like.device), length, window),
             )
             for (run, length), members in by_shape.items()
@@ -63,9 +63,11 @@ class Prefill:
     def _plan_ragged(self, like: Tensor) -> tuple[Tensor, kernels.Ragged]:
         tree = self._tree
         paths, lengths = tree.paths[tree.owners], tree.lengths[tree.owners]
-        key_starts = on(like, np.concatenate([[0], lengths.cumsum()])).int()
-        runs = kernels.Ragged(on(like, self._starts).int(), key_starts, int(tree.runs.max()), int(lengths.max()))
-        return on(like, paths[paths >= 0]), runs
+        key_starts = to_device_of(like, np.concatenate([[0], lengths.cumsum()])).int()
+        runs = kernels.Ragged(
+            to_device_of(like, self._starts).int(), key_starts, int(tree.runs.max()), int(lengths.max())
+        )
+        return to_device_of(like, paths[paths >= 0]), runs
 
 
 def _take(tensor: Tensor, index: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ from lab.errors import InputError
 from lab.hooks.chat.tokens import Tokens
 from lab.hooks.checks import finite
 from lab.hooks.edits import Amplify, ApplyLogits, Edit
-from lab.hooks.engine.local import Engine
+from lab.hooks.engine.local import LocalEngine
+from lab.hooks.engine.protocol import Engine
 from lab.hooks.engine.rows import Amplification, LogitChange, Row
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ class LogitBinder:
         self._model = model
         self._bind_others = bind_others
         self._new_tokens = new_tokens
-        self._checked: set[Engine] = set()
+        self._checked: set[LocalEngine] = set()
 
     def bind(self, tokens: Tokens, edits: Sequence[Edit]) -> Row:
         logit_edits = [edit for edit in edits if isinstance(edit, Amplify | ApplyLogits)]
@@ -46,15 +47,15 @@ class LogitBinder:
             row = replace(row, logit_changes=changes, edits_key=(*row.edits_key, key))
         return row
 
-    def _reference(self, against: Any, tokens: Tokens) -> Engine | None:
+    def _reference(self, against: Any, tokens: Tokens) -> LocalEngine | None:
         """Return the other model's engine, or None if the row is compared with its own model."""
         if against is None:
             return None
-        engine = getattr(against, "_engine", None)
-        if not isinstance(engine, Engine):
+        if not isinstance(getattr(against, "_engine", None), Engine):
             raise InputError(
                 f"Amplify's against takes what lab.load or lab.Model gives, not a {type(against).__name__}"
             )
+        engine = against._engine.local
         if engine.anatomy.model is self._model._anatomy.model:
             return None
         if engine not in self._checked:

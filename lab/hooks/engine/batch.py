@@ -18,7 +18,7 @@ from lab.hooks.engine.cpu_kernels import shortcuts
 from lab.hooks.engine.patterns import PatternReader
 from lab.hooks.engine.reads import Read, Reader
 from lab.hooks.engine.rows import Ints, Layout, Point, Row
-from lab.hooks.engine.stream_edits import edit_rounds, on
+from lab.hooks.engine.stream_edits import edit_rounds, to_device_of
 from lab.hooks.engine.weight_edits import WeightEdits
 from lab.hooks.introspection.anatomy import Anatomy
 from lab.hooks.introspection.observation import first_output, hidden_input
@@ -101,9 +101,15 @@ class Batch:
         self._kept = tokens
         try:
             logits = self.anatomy.model(**inputs, use_cache=False).logits.flatten(0, -2)
-            return logits if self._kept is None else logits[on(logits, tokens)]
+            return logits if self._kept is None else logits[to_device_of(logits, tokens)]
         finally:
             self._kept = None
+
+    def activations(self) -> list[dict[int, Tensor]]:
+        """Give what has been read so far, for each row by layer."""
+        layers = self.reader.read.layers if self.reader else ()
+        by_layer = {layer: self.reader.result(layer) for layer in layers if self.reader}
+        return [{layer: values[row] for layer, values in by_layer.items()} for row in range(len(self.rows))]
 
     def visit(self, point: Point, hidden: Tensor) -> Tensor:
         """Edit, then read, [tokens, width]."""
@@ -187,7 +193,7 @@ class Batch:
         if self._kept is None or self.head_sees_all_tokens:
             return None
         hidden, kept, self._kept = args[0].flatten(0, -2), self._kept, None
-        return (hidden[on(hidden, kept)][None], *args[1:])
+        return (hidden[to_device_of(hidden, kept)][None], *args[1:])
 
 
 def _with_first(output: Any, hidden: Tensor) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lab.hooks.engine.rows import Ints, Row
 from lab.hooks.engine.sampling import sample, truncate
-from lab.hooks.engine.stream_edits import on
+from lab.hooks.engine.stream_edits import to_device_of
 from lab.seeds import stream
 
 # Already greedy. Any lower, and scaled logits could overflow float32.
@@ -74,7 +74,7 @@ class Decoding:
         tokens = logits.argmax(dim=-1)
         sampled = np.flatnonzero(self._temperatures[self.live])
         if len(sampled):
-            rows, index = self.live[sampled], on(logits, sampled)
+            rows, index = self.live[sampled], to_device_of(logits, sampled)
             temperatures = torch.tensor(self._temperatures[rows], dtype=torch.float32, device=logits.device)
             scaled = logits[index].float() / temperatures[:, None].clamp(min=_COLDEST)
             self._truncate(scaled, rows)
@@ -89,5 +89,5 @@ class Decoding:
             if row.top_k is not None or row.top_p < 1:
                 places_by_setting[row.top_k, row.top_p].append(place)
         for (top_k, top_p), places in places_by_setting.items():
-            for part in on(logits, np.array(places)).split(_ROWS_TRUNCATED_AT_ONCE):
+            for part in to_device_of(logits, np.array(places)).split(_ROWS_TRUNCATED_AT_ONCE):
                 logits[part] = truncate(logits[part], top_k, top_p)

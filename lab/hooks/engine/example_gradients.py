@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lab.hooks.engine.batch import Batch
-from lab.hooks.engine.stream_edits import on
+from lab.hooks.engine.stream_edits import to_device_of
 
 Matrix = tuple[str, str]
 """A linear layer's name, and A or B."""
@@ -71,4 +71,6 @@ class Taps:
         table = np.full(self._batch.ids.shape, -1)
         table[rows, positions] = tokens
         # A row's own first token fills its gaps, so that no other row's infinity can reach it.
-        return on(self.totals, np.where(table < 0, table[:, :1], table).ravel()), on(self.totals, table)[..., None] >= 0
+        return to_device_of(self.totals, np.where(table < 0, table[:, :1], table).ravel()), to_device_of(
+            self.totals, table
+        )[..., None] >= 0

@@ -17,11 +17,12 @@ from lab.hooks.chat.tokens import Tokens
 from lab.hooks.engine.batch import Batch
 from lab.hooks.engine.decoding import Decoding
 from lab.hooks.engine.logit_edits import apply_changes
+from lab.hooks.engine.reads import LAST_PROMPT
 from lab.hooks.engine.rows import Ints, LogitChange, Row
-from lab.hooks.engine.stream_edits import on
+from lab.hooks.engine.stream_edits import to_device_of
 
 if TYPE_CHECKING:
-    from lab.hooks.engine.local import Engine
+    from lab.hooks.engine.local import LocalEngine
 
 
 def with_twins(rows: Sequence[Row]) -> list[Row]:
@@ -38,7 +39,7 @@ def with_twins(rows: Sequence[Row]) -> list[Row]:
 class EditedDecoding(Decoding):
     def __init__(
         self,
-        engine: "Engine",
+        engine: "LocalEngine",
         rows: Sequence[Row],
         new_tokens: int,
         stop_ids: Collection[int],
@@ -52,7 +53,7 @@ class EditedDecoding(Decoding):
         """For each row, the row whose tokens it takes."""
         self._twins = {row.twin_of: index for index, row in enumerate(rows) if row.twin_of is not None}
 
-        followed: dict[Engine | None, dict[int, Row]] = defaultdict(dict)
+        followed: dict[LocalEngine | None, dict[int, Row]] = defaultdict(dict)
         for index, row in enumerate(rows):
             for reference in row.references:
                 if reference is not None or index not in self._twins:
@@ -79,9 +80,9 @@ class EditedDecoding(Decoding):
 
     def _places(self, like: Tensor, indices: Sequence[int] | Ints) -> Tensor:
         """Say where these rows are among the live rows."""
-        return on(like, np.searchsorted(self.live, indices))
+        return to_device_of(like, np.searchsorted(self.live, indices))
 
-    def _reference_logits(self, reference: "Engine | None", indices: Sequence[int], logits: Tensor) -> Tensor:
+    def _reference_logits(self, reference: "LocalEngine | None", indices: Sequence[int], logits: Tensor) -> Tensor:
         if reference in self._followers:
             return self._followers[reference].logits_of(indices)
         return logits[self._places(logits, [self._twins[index] for index in indices])]
@@ -103,7 +104,7 @@ class _Follower:
     _live: Ints
     _logits: Tensor
 
-    def __init__(self, engine: "Engine", rows: dict[int, Row]) -> None:
+    def __init__(self, engine: "LocalEngine", rows: dict[int, Row]) -> None:
         """`rows` has the rows to follow, by their index in the batch."""
         self._engine = engine
         self._rows = rows
@@ -115,17 +116,19 @@ class _Follower:
             self._logits = self._next_logits(decoding)
 
     def logits_of(self, indices: Sequence[int]) -> Tensor:
-        return self._logits[on(self._logits, np.searchsorted(self._live, indices))]
+        return self._logits[to_device_of(self._logits, np.searchsorted(self._live, indices))]
 
     def _next_logits(self, decoding: Decoding) -> Tensor:
         grown = [(*self._rows[index].tokens.ids, *decoding.replies[index]) for index in self._live.tolist()]
-        return torch.stack(self._engine.plain_next_logits([Row(Tokens(ids, len(ids), len(ids))) for ids in grown]))
+        return torch.cat(
+            self._engine.logits([Row(Tokens(ids, len(ids), len(ids))) for ids in grown], LAST_PROMPT, None)
+        )
 
 
 class _CachedFollower(_Follower):
     """Keeps its own keys and values, so that each token goes through the model once."""
 
-    def __init__(self, engine: "Engine", rows: dict[int, Row], path: Packed, new_tokens: int) -> None:
+    def __init__(self, engine: "LocalEngine", rows: dict[int, Row], path: Packed, new_tokens: int) -> None:
         super().__init__(engine, rows)
         self._path = path
         self._batch = Batch(engine.anatomy, list(rows.values()), new_tokens=new_tokens)
@@ -142,7 +145,7 @@ class _CachedFollower(_Follower):
             return self._path.step(batch, self._cache, live, newest, decoding.step)
 
 
-def _follower(engine: "Engine", rows: dict[int, Row], new_tokens: int) -> _Follower:
+def _follower(engine: "LocalEngine", rows: dict[int, Row], new_tokens: int) -> _Follower:
     longest = max(len(row.tokens.ids) for row in rows.values()) + new_tokens
     limit = engine.anatomy.batch_safe_length
     if isinstance(engine.path, Packed) and not engine.runs_rows_alone and (limit is None or longest <= limit):

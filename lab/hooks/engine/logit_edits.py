@@ -12,17 +12,17 @@ from lab.errors import InputError
 from lab.hooks.engine.rows import Amplification, LogitChange, Row
 
 if TYPE_CHECKING:
-    from lab.hooks.engine.local import Engine
+    from lab.hooks.engine.local import LocalEngine
 
 # Rows are scored a few at a time, so that the whole logits held at once stay near 256 MB for each model.
 _MAX_LOGITS_HELD = 2**26
 
-ScoreRows = Callable[["Engine", Sequence[Row]], list[Tensor]]
+ScoreRows = Callable[["LocalEngine", Sequence[Row]], list[Tensor]]
 """Gives each row's whole logits, with the vocabulary last, for rows that have no logit edits."""
 
 
 def apply_changes(
-    changes: Sequence[LogitChange], logits: Tensor, references: Mapping["Engine | None", Tensor]
+    changes: Sequence[LogitChange], logits: Tensor, references: Mapping["LocalEngine | None", Tensor]
 ) -> Tensor:
     """Edit float32 [tokens, vocabulary]. `references` has the logits that each `Amplify` compares them with."""
     for change in changes:
@@ -53,7 +53,7 @@ def _can_choose(logits: Tensor) -> Tensor:
 
 
 def score_with_logit_edits(
-    engine: "Engine",
+    engine: "LocalEngine",
     rows: Sequence[Row],
     score_plain: Callable[[Sequence[Row]], list[Tensor]],
     score_logits: ScoreRows,
@@ -92,7 +92,7 @@ def _parts_that_fit(sizes: Mapping[int, int]) -> Iterator[list[int]]:
         yield part
 
 
-def _edited_logits(engine: "Engine", rows: Sequence[Row], score_logits: ScoreRows) -> Iterator[Tensor]:
+def _edited_logits(engine: "LocalEngine", rows: Sequence[Row], score_logits: ScoreRows) -> Iterator[Tensor]:
     # The rows go in one call with their unedited twins, so that they share what they can.
     calls = defaultdict(list, {engine: [replace(row, logit_changes=()) for row in rows]})
     places = []

@@ -37,7 +37,7 @@ class _Recording(Decoding):
         return torch.full((len(logits),), logits.shape[1] // 2)
 
 
-class Trial:
+class ParityCheck:
     """Rows with a shared prefix, unequal lengths and an edit, beside what each gives alone under stock attention."""
 
     def __init__(self, anatomy: Anatomy) -> None:

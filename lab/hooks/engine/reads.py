@@ -13,7 +13,7 @@ from lab.errors import InputError, for_each
 from lab.hooks.chat.tokens import Tokens
 from lab.hooks.checks import indices
 from lab.hooks.engine.rows import Ints, Layout, Row
-from lab.hooks.engine.stream_edits import on
+from lab.hooks.engine.stream_edits import to_device_of
 from lab.hooks.hook_names import layer_number
 from lab.hooks.storage.layer_tables import LayerTables
 from lab.runs.tabular import Pattern, figure_of
@@ -180,17 +180,17 @@ class Reader:
 
     def take(self, layer: int, hidden: Tensor, layout: Layout) -> None:
         rows, tokens = self._select(layout)
-        values = hidden[on(hidden, tokens)].float()
+        values = hidden[to_device_of(hidden, tokens)].float()
         if self.read.at == "all":
             self._pieces[layer].append((rows, (values.norm(dim=-1) if self.read.norms else values).cpu()))
             return
         if layer not in self._sums:
             self._sums[layer] = values.new_zeros(len(self._starts), values.shape[-1])
         if self.read.at == "last_response" and self.read.generating:
-            self._sums[layer][on(values, rows)] = values
+            self._sums[layer][to_device_of(values, rows)] = values
             self._counts[layer][rows] = 1
         else:
-            self._sums[layer].index_add_(0, on(values, rows), values)
+            self._sums[layer].index_add_(0, to_device_of(values, rows), values)
             self._counts[layer] += np.bincount(rows, minlength=len(self._starts))
 
     def result(self, layer: int) -> Sequence[Tensor]:

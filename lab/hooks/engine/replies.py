@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lab.hooks.chat.reasoning import ReplyFormat, ReplyLimits, ReplyParser
 from lab.hooks.chat.stop_strings import StopStrings
-from lab.hooks.engine.local import Engine, Reply
+from lab.hooks.engine.protocol import Engine, Reply
 from lab.hooks.engine.reads import Read
 from lab.hooks.engine.rows import Row
 
@@ -70,7 +70,7 @@ def generate_replies(
 def _reasoning_budget(engine: Engine, row: Row, limits: ReplyLimits) -> int:
     """The reasoning has to fit the context of every model that runs the row."""
     budget = limits.reasoning_tokens
-    for runner in (engine, *filter(None, row.references)):
+    for runner in (engine.local, *filter(None, row.references)):
         if runner.anatomy.context:
             budget = min(budget, runner.anatomy.context - len(row.tokens.ids) - limits.answer_tokens)
     return budget

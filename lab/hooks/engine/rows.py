@@ -12,7 +12,7 @@ from lab.hooks.chat.reasoning import ReplyParser
 from lab.hooks.chat.tokens import Tokens
 
 if TYPE_CHECKING:
-    from lab.hooks.engine.local import Engine
+    from lab.hooks.engine.local import LocalEngine
 
 Ints = NDArray[np.int64]
 Point = tuple[str, Any]
@@ -51,7 +51,7 @@ class WeightChange:
 
 class Amplification(NamedTuple):
     alpha: float
-    against: "Engine | None"
+    against: "LocalEngine | None"
     """None stands for the row's own model."""
 
 
@@ -82,7 +82,7 @@ class Row:
     """For a row that is there for `Amplify` to compare with: the index in the batch of the row that it follows."""
 
     @property
-    def references(self) -> list["Engine | None"]:
+    def references(self) -> list["LocalEngine | None"]:
         """The distinct models that the row is amplified against."""
         return list(dict.fromkeys(item.against for item in self.logit_changes if isinstance(item, Amplification)))
 

@@ -35,13 +35,13 @@ class EditRound:
         adds = self._adds[marks]
         if adds.any():
             tokens = np.flatnonzero(adds)
-            addends = self._addend_table(hidden)[on(hidden, marks[tokens] - 1)]
-            hidden = hidden.index_add(0, on(hidden, tokens), addends.to(hidden.dtype))
+            addends = self._addend_table(hidden)[to_device_of(hidden, marks[tokens] - 1)]
+            hidden = hidden.index_add(0, to_device_of(hidden, tokens), addends.to(hidden.dtype))
         numbers = np.unique(marks[(marks > 0) & ~adds]).tolist()
         hidden = hidden.clone() if numbers else hidden
         for number in numbers:
             tokens = np.flatnonzero(marks == number)
-            transform, index = self._changes[number - 1].transform, on(hidden, tokens)
+            transform, index = self._changes[number - 1].transform, to_device_of(hidden, tokens)
             assert transform is not None
             hidden[index] = transform(hidden[index], layout.positions[tokens]).to(hidden)
         return hidden
@@ -69,6 +69,6 @@ def edit_rounds(rows: Sequence[Row], length: int) -> dict[Point, list[EditRound]
     return rounds
 
 
-def on(tensor: Tensor, index: NDArray[np.integer]) -> Tensor:
+def to_device_of(tensor: Tensor, index: NDArray[np.integer]) -> Tensor:
     """An index on the tensor's own device, which may differ from block to block."""
     return torch.from_numpy(index).to(tensor.device, torch.int64, non_blocking=True)

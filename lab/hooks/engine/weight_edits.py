@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from lab.errors import InputError
 from lab.hooks.engine.rows import Factors, Ints, Layout, Row, WeightChange
-from lab.hooks.engine.stream_edits import on
+from lab.hooks.engine.stream_edits import to_device_of
 
 # With fewer tokens a run than this, the cost of a call for each run outweighs that of gathering them.
 _LONG_RUN = 16
@@ -76,8 +76,8 @@ class BranchRound:
         if groups.in_order:
             outputs.view(shape).baddbmm_(inputs.reshape(shape) @ down, up)
         else:
-            branches = (inputs[on(inputs, groups.table)].view(shape) @ down @ up).flatten(0, 1)
-            outputs.index_add_(0, on(outputs, groups.tokens), branches[on(outputs, groups.slots)])
+            branches = (inputs[to_device_of(inputs, groups.table)].view(shape) @ down @ up).flatten(0, 1)
+            outputs.index_add_(0, to_device_of(outputs, groups.tokens), branches[to_device_of(outputs, groups.slots)])
 
     def _stack(self, name: str, inputs: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """Every change's factors for one module, padded with zeros to the highest rank."""
@@ -128,8 +128,8 @@ class WeightEdits:
                 places = np.flatnonzero(kinds == kind)
                 if changed := self._changed_weights(name, experts, layout.rows[places[0]]):
                     twin = _with_weights(experts, changed)
-                    rerun = type(twin).forward(twin, *(arg[on(arg, places)] for arg in args))
-                    outputs[on(outputs, places)] = rerun.to(outputs)
+                    rerun = type(twin).forward(twin, *(arg[to_device_of(arg, places)] for arg in args))
+                    outputs[to_device_of(outputs, places)] = rerun.to(outputs)
         return outputs
 
     def _changed_weights(self, name: str, experts: nn.Module, row: int) -> dict[str, Tensor]:

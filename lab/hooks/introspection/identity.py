@@ -8,7 +8,7 @@ from accelerate.utils import align_module_device
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
-from lab.hooks.engine.local import Engine
+from lab.hooks.engine.protocol import Engine
 from lab.hooks.introspection.checksum import adapter_switches
 from lab.runs.manifest import ModelRecord
 
@@ -54,7 +54,7 @@ def fingerprint(model: nn.Module, tokenizer: Any) -> str:
 def describe(
     engine: Engine, tokenizer: Any, origin: Origin | None, template_options: Mapping[str, Any], path: str, reason: str
 ) -> ModelRecord:
-    anatomy, model = engine.anatomy, engine.anatomy.model
+    anatomy, model = engine.local.anatomy, engine.local.anatomy.model
     name = model.name_or_path or type(model).__name__
     now = fingerprint(model, tokenizer)
     if origin is None or origin.loaded != now:

@@ -39,7 +39,7 @@ def assert_equals_autograd(result, adapted, examples):
 
 
 def test_gradients_equal_solo_autograd_without_dropout(adapted, wrap):
-    engine = wrap(adapted)._engine
+    engine = wrap(adapted)._engine.gradients
     for examples in [*([example] for example in EXAMPLES), EXAMPLES, EXAMPLES[:1] * 2]:
         assert_equals_autograd(engine.loss_gradients(as_rows(examples), trainable(adapted)), adapted, examples)
     assert all(weight.grad is None for weight in adapted.parameters())
@@ -47,14 +47,14 @@ def test_gradients_equal_solo_autograd_without_dropout(adapted, wrap):
 
 @pytest.mark.parametrize("length", [1, 4])
 def test_an_empty_reply_adds_nothing(length, adapted, wrap):
-    engine, empty = wrap(adapted)._engine, as_rows([(tiny.ids(length), [])])
+    engine, empty = wrap(adapted)._engine.gradients, as_rows([(tiny.ids(length), [])])
     assert_equals_autograd(engine.loss_gradients(empty + as_rows(EXAMPLES), trainable(adapted)), adapted, EXAMPLES)
     loss, gradients = engine.loss_gradients(empty, trainable(adapted))
     assert loss == 0 and not any(gradient.any() for gradient in gradients)
 
 
 def test_a_batch_that_runs_out_of_memory_in_the_backward_pass_is_counted_once(adapted, wrap):
-    engine, failures = wrap(adapted)._engine, [torch.OutOfMemoryError()]
+    engine, failures = wrap(adapted)._engine.gradients, [torch.OutOfMemoryError()]
 
     def fail_once(_gradient):
         if failures:

@@ -8,8 +8,8 @@ import torch
 from transformers import LogitsProcessorList, SuppressTokensLogitsProcessor
 
 import lab
+from lab.hooks.backends.ray.engine import RayEngine
 from lab.hooks.backends.ray.shipping import packed
-from lab.hooks.backends.ray.spreading import _SpreadEngine
 from tests import solo, thinkers, tiny
 from tests.gpu import pretend
 from tests.hooks.engine.test_sampling import assert_follows, first_tokens
@@ -253,7 +253,7 @@ def test_rows_go_to_workers_unless_they_bring_a_function_or_another_model(model_
     spread = copy.copy(model)
     for edit, calls in [(lab.Amplify(2.0), 2), (ban([5]), 0), (lab.Amplify(2.0, lab.Model(tiny.hf_model(seed=1))), 0)]:
         pool = OneWorker()
-        spread._engine = _SpreadEngine(model, pool)
+        spread._engine = RayEngine(model, pool)
         settings = {"temperature": 1.0, "top_p": 0.8, "stop": list("abcdefgh"), "edits": [STEER, edit]}
         rows = spread.generate(PROMPTS, 5, **settings)
         assert rows == model.generate(PROMPTS, 5, **settings)

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from functools import cache, cached_property
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -17,12 +17,15 @@ from lab.hooks.backends.vllm.process import Request
 from lab.hooks.backends.vllm.session import VllmSession
 from lab.hooks.chat.tokens import Tokens
 from lab.hooks.checkpoints.adapters import read_lora, write_lora
-from lab.hooks.engine.local import Engine, Reply
+from lab.hooks.engine.gradients import GradientPasses
+from lab.hooks.engine.local import LocalEngine
+from lab.hooks.engine.protocol import Engine, Reply
 from lab.hooks.engine.reads import Read
 from lab.hooks.engine.rows import Factors, Row
 from lab.hooks.noise import random_factors, weight_shapes
 from lab.seeds import derive_seed
 
+T = TypeVar("T")
 LoraFactors = Mapping[str, tuple[Tensor, Tensor]]
 SavedLora = tuple[int, str]
 """The number by which vLLM knows a LoRA, and its folder."""
@@ -61,25 +64,52 @@ def check_backend(backend: str, options: Mapping[str, Any] | None, device: str, 
 
 
 class VllmEngine(Engine):
+    """Generates with vLLM, and leaves every other pass to the local engine."""
+
     backend = "vllm"
 
     def __init__(
         self,
-        own: Engine,
+        local: LocalEngine,
         loaded: Mapping[str, Any],
         adapter: Path | None,
         options: Mapping[str, Any],
         require_as_loaded: Callable[[str], None],
     ) -> None:
         """vLLM holds the base model. The `adapter` that ours was loaded with goes into every row's LoRA."""
-        vars(self).update(vars(own))
+        self._local = local
+        self.on_remote_work = []
         self._require_as_loaded = require_as_loaded
-        self._session = VllmSession(self.anatomy, loaded, options)
+        self._session = VllmSession(self.local.anatomy, loaded, options)
         self._lora_numbers = count(1)
         try:
-            self._adapter = [read_lora(str(adapter), self.projections(), self.anatomy)] if adapter else []
+            self._adapter = [read_lora(str(adapter), self.local.projections(), self.local.anatomy)] if adapter else []
         except InputError as error:
             raise InputError(f"the vllm backend takes plain LoRA only: {str(error).partition(', which')[0]}") from None
+
+    @property
+    def local(self) -> LocalEngine:
+        return self._local
+
+    @property
+    def gradients(self) -> GradientPasses:
+        return self.local.gradients
+
+    @property
+    def workers(self) -> int:
+        return self.local.workers
+
+    def run_tasks(self, tasks: Sequence[Callable[[], T]]) -> Iterator[tuple[int, T]]:
+        return self.local.run_tasks(tasks)
+
+    def capture(self, rows: Sequence[Row], read: Read) -> list[dict[int, Tensor]]:
+        return self.local.capture(rows, read)
+
+    def logprobs(self, rows: Sequence[Row]) -> list[Tensor]:
+        return self.local.logprobs(rows)
+
+    def logits(self, rows: Sequence[Row], read: Read, vocabulary: Sequence[int] | None) -> list[Tensor]:
+        return self.local.logits(rows, read, vocabulary)
 
     def generate(
         self, rows: Sequence[Row], new_tokens: int, stop_ids: Collection[int], read: Read | None
@@ -145,7 +175,7 @@ class VllmEngine(Engine):
     @cached_property
     def _applies_loras(self) -> bool:
         """vLLM passes in silence over a LoRA whose modules it names otherwise, as in some models with a vision part."""
-        shapes = weight_shapes(self.projections(), {})
+        shapes = weight_shapes(self.local.projections(), {})
         wrecking = _as_one_lora([random_factors(shapes, _WRECKING_SIGMA, seed=0, rank=1)])
         rows = [Row(Tokens(tuple(range(start, start + 4)), 4, 4)) for start in (40, 50, 60, 70)]
         with tempfile.TemporaryDirectory() as scratch:
@@ -157,7 +187,7 @@ class VllmEngine(Engine):
         changes = [*self._adapter, *(change.factors() for change in row.weights)]
         if not changes:
             return None
-        projections = self.projections()
+        projections = self.local.projections()
         if any(name not in projections for change in changes for name in change):
             raise InputError("WeightNoise on fused experts is no LoRA that the vllm backend can take")
         factors = _as_one_lora(changes)
@@ -172,7 +202,7 @@ class VllmEngine(Engine):
         # vLLM caches by number, and a folder that is being trained changes under its name.
         number = next(self._lora_numbers)
         folder = Path(scratch) / str(number)
-        write_lora(folder, factors, self.anatomy, alpha=_rank(factors), dropout=0.0)
+        write_lora(folder, factors, self.local.anatomy, alpha=_rank(factors), dropout=0.0)
         return number, str(folder)
 
 
