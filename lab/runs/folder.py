@@ -38,6 +38,12 @@ M = TypeVar("M", bound=BaseModel)
 R = TypeVar("R", bound=Result)
 
 
+class AnotherRunError(InputError):
+    """A folder holds a run with another model, other settings or other inputs."""
+
+    differences: Sequence[str] = ()
+
+
 class RunFolder:
     """Reads and writes the files of one run."""
 
@@ -210,7 +216,9 @@ def _resume(folder: RunFolder, manifest: Manifest, names: Sequence[str]) -> None
     stored = folder.manifest()
     differences = stored.differences(manifest)
     if differences:
-        raise InputError(f"{folder.path} holds another run: {'; '.join(differences)}. Choose a new folder")
+        error = AnotherRunError(f"{folder.path} holds another run: {'; '.join(differences)}. Choose a new folder")
+        error.differences = differences
+        raise error
     _drop_cut_off_writes(folder.path)
     if not (stored.is_verifiable and manifest.is_verifiable):
         _set_aside(folder.path, names)
