@@ -10,8 +10,8 @@ from lab.errors import InputError, validated
 from lab.runs.result import Result
 from lab.runs.tables import tidy
 from lab.runs.tabular import Drawable, Tables
+from lab.stats.intervals import Estimate
 from lab.stats.rates import Floats
-from lab.stats.scores import Score
 
 PatchSite = Literal[
     "embedding", "query", "key", "value", "head", "attention", "residual_mid", "neuron", "mlp", "residual"
@@ -45,20 +45,6 @@ def read_settings(**given: Any) -> PatchSettings:
     if settings.to is not None and settings.method != "exact":
         raise InputError("path patching is always exact, so it cannot go with the method attribution")
     return settings
-
-
-class Estimate(BaseModel):
-    """A figure, with its 95% interval where the prompts are enough to give one."""
-
-    value: float
-    low: float | None = None
-    high: float | None = None
-    n: int
-    """The number of distinct prompts or pairs."""
-
-    @classmethod
-    def of(cls, value: float, score: Score | None, n: int) -> "Estimate":
-        return cls(value=value, low=score.low, high=score.high, n=n) if score else cls(value=value, n=n)
 
 
 class PatchCell(BaseModel):

@@ -3,11 +3,11 @@
 from collections.abc import Hashable, Iterable
 
 import numpy as np
-import scipy
 from numpy.typing import NDArray
 
-from lab.circuits.records import Estimate
 from lab.errors import InputError
+from lab.stats.intervals import Estimate
+from lab.stats.margins import student_quantile
 from lab.stats.rates import Floats, spread
 from lab.stats.resampling import ratio, resampled
 from lab.stats.scores import mean
@@ -52,7 +52,7 @@ class EffectScale:
             self.is_bounded = True
             # Fieller's factor, which grows as the denominator comes within a few standard errors of zero.
             found = spread(gaps, clusters)
-            student = scipy.special.stdtrit(max(found.effective_count - 1, 1), 0.975)
+            student = student_quantile(found.effective_count)
             self._widening = 1 / (1 - student**2 * found.variance / gap.value**2)
 
     def share(self, changes: Floats) -> float:

@@ -9,9 +9,12 @@ from scipy.special import expit
 from lab.forecasting.outcomes import Outcomes
 from lab.seeds import stream
 from lab.stats.auroc import Bools, Ints
-from lab.stats.binomial import SUREST, fit_counts, summed_loss
+from lab.stats.binomial import SUREST, summed_loss
+from lab.stats.logistic import fit_logistic
 from lab.stats.rates import Floats
 
+# Newton's method converges quadratically, so a step that gains this little leaves about its square to gain.
+FIT_TOLERANCE = 1e-3
 _INNER_FOLDS, _LOW_RANK, _SCREENED = 4, 8, (2, 16)
 _PENALTIES = (100.0, 10.0, 1.0, 0.1, 0.01, 0.001)
 _OVERFITTED = 1.05
@@ -49,7 +52,9 @@ class Fitter:
         weights = None
         tried = []
         for penalty in _PENALTIES if metadata.shape[1] > 1 else _PENALTIES[-1:]:
-            weights = fit_counts(metadata[self.train], self._k, self._n, self._ridge(penalty), weights)
+            weights = fit_logistic(
+                metadata[self.train], self._k, self._n, self._ridge(penalty), weights, tolerance=FIT_TOLERANCE
+            )
             tried.append((self._scored(metadata, weights, penalty), weights))
         self.base, self._start = min(tried, key=lambda pair: pair[0].inner_loss)
         self._residuals = self._k - self._n * expit(self._start @ metadata[self.train].T)
@@ -61,7 +66,9 @@ class Fitter:
         fits, weights = [self.base._replace(added=np.zeros(count))], np.pad(self._start, ((0, 0), (0, count)))
         for penalty in _PENALTIES if count else ():
             ridge = np.append(self._ridge(self.base.penalty), np.full(count, penalty))
-            weights = fit_counts(design[..., self.train, :], self._k, self._n, ridge, weights)
+            weights = fit_logistic(
+                design[..., self.train, :], self._k, self._n, ridge, weights, tolerance=FIT_TOLERANCE
+            )
             fits.append(self._scored(design, weights, penalty))
             if fits[-1].inner_loss > _OVERFITTED * best(fits).inner_loss:
                 break

@@ -9,8 +9,7 @@ from lab.forecasting.contexts import Context, Dataset
 from lab.forecasting.outcomes import outcomes_of
 from lab.forecasting.records import Check, ForecastSettings, Gate, SampleSize
 from lab.stats.binomial import within_correlation
-from lab.stats.margins import effective_count, unshrunk
-from lab.stats.rates import Floats, wilson_on_clusters
+from lab.stats.rates import Floats, clustered_counts
 from lab.stats.scores import Score
 
 _COMPETENT = 1 / 8
@@ -68,12 +67,8 @@ def share(k: Floats, n: Floats) -> Score | None:
     """From each task's counts. `n` of the result counts the trials."""
     if not n.any():
         return None
-    total = round(n.sum())
-    rate = k.sum() / n.sum()
-    tasks = effective_count(n)
-    deviations = unshrunk((k - rate * n) / total, n / total, tasks)
-    low, high = wilson_on_clusters(rate, deviations @ deviations, tasks, total)
-    return Score(value=rate, low=low, high=high, n=total)
+    rate = clustered_counts(k, n)
+    return Score(value=rate.rate, low=rate.low, high=rate.high, n=rate.n)
 
 
 def _mixed(data: Dataset) -> int:

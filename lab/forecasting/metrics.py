@@ -5,12 +5,14 @@ from functools import partial
 import numpy as np
 from scipy.special import expit
 
+from lab.forecasting.fitting import FIT_TOLERANCE
 from lab.forecasting.gate import share
 from lab.forecasting.outcomes import Outcomes
 from lab.forecasting.race import Forecast
 from lab.forecasting.records import Bin, Method
 from lab.stats.auroc import Bools
-from lab.stats.binomial import fit_counts, ranking_areas
+from lab.stats.binomial import ranking_areas
+from lab.stats.logistic import fit_logistic, with_intercept
 from lab.stats.rates import Floats
 from lab.stats.resampling import ratio, resampled
 from lab.stats.scores import Score
@@ -85,5 +87,5 @@ def within(forecast: Forecast, rows: Bools) -> Forecast:
 def _line(forecast: Forecast, part: int, weights: Floats) -> Floats:
     """The slope or the intercept of the outcomes' log-odds on the forecast's."""
     k, n, _ = forecast.outcomes
-    design = np.column_stack([forecast.logits, np.ones(len(k))])
-    return fit_counts(design, weights * k, weights * n, np.full(2, 1e-4))[:, part]
+    design = with_intercept(forecast.logits)
+    return fit_logistic(design, weights * k, weights * n, np.full(2, 1e-4), tolerance=FIT_TOLERANCE)[:, part]

@@ -10,7 +10,7 @@ from lab.errors import InputError
 from lab.geometry.clouds import AXES, RIDGE, Cloud, Clouds, Pair, Undefined, smaller_square
 from lab.stats.arrays import as_array
 from lab.stats.auroc import aurocs
-from lab.stats.logistic import fit_narrow
+from lab.stats.logistic import fit_logistic, ridge_with_free_intercept, with_intercept
 from lab.stats.rates import Floats
 
 _FOLDS = 5
@@ -55,7 +55,10 @@ def c2st(pair: Pair) -> float:
         raise Undefined(f"its folds need at least {_FOLDS} questions")
     features /= features.std(0)
     labels, folds = np.arange(2 * n) >= n, np.tile(np.arange(n) % _FOLDS, 2)
-    fits = fit_narrow(features, labels.astype(float), (folds != np.arange(_FOLDS)[:, None]).astype(float), 1.0)
+    trials = (folds != np.arange(_FOLDS)[:, None]).astype(float)
+    fits = fit_logistic(
+        with_intercept(features), trials * labels, trials, ridge_with_free_intercept(1.0, features.shape[1])
+    )
     # Rounded, so that equal clouds tie.
     return float(aurocs((features * fits[folds, :-1]).sum(1).round(9), labels, folds))
 

@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 from scipy import stats
 
 from lab.errors import InputError
 from lab.seeds import stream
 from lab.stats.arrays import as_array
+from lab.stats.correlation import partial_spearman, rank_residuals
+from lab.stats.jackknife import jackknife_deviations, leave_one_out
+from lab.stats.margins import student_quantile
 from lab.stats.rates import Floats
 from lab.stats.scores import Score, permutation_p
 
@@ -51,27 +53,22 @@ class Target:
             raise InputError(f"lengths must hold a value for each of the {self.size} conditions, or for each pair")
         self.values = self.matrix[self.sources, self.targets]
         self.lengths = np.broadcast_to(given, self.matrix.shape)[self.sources, self.targets]
-        self.conditions = np.union1d(self.sources, self.targets)
-        if len(self.conditions) < LEAST_CONDITIONS or min(self.without(c).sum() for c in self.conditions) < 4:
+        self.without_each = leave_one_out(self.sources, self.targets)
+        if len(self.without_each) < LEAST_CONDITIONS or self.without_each.sum(1).min() < 4:
             raise InputError(
                 f"too few measured pairs: scoring needs {LEAST_CONDITIONS} conditions, and 4 pairs without any one"
             )
         if not self.residuals(self.values).any():
             raise InputError("the measured values are all the same, or follow from the lengths alone")
 
-    def without(self, condition: int) -> NDArray[np.bool_]:
-        return (self.sources != condition) & (self.targets != condition)
+    def residuals(self, values: Floats) -> Floats:
+        return rank_residuals(stats.rankdata(values, axis=-1), self.lengths)
 
-    def residuals(self, values: Floats, kept: Any = slice(None)) -> Floats:
-        """Of the ranks of [..., pairs] on those of length, scaled to length 1; all zero where nothing is left."""
-        return self.less_length(stats.rankdata(values[..., kept], axis=-1), kept)
-
-    def less_length(self, ranks: Floats, kept: Any = slice(None)) -> Floats:
-        lengths = _unit(stats.rankdata(self.lengths[kept]))
-        return _unit(ranks - (ranks @ lengths)[..., None] * lengths)
+    def less_length(self, ranks: Floats) -> Floats:
+        return rank_residuals(ranks, self.lengths)
 
     def correlations(self, values: Floats, kept: Any = slice(None)) -> Floats:
-        return self.residuals(values, kept) @ self.residuals(self.values, kept)
+        return np.nan_to_num(partial_spearman(values[..., kept], self.values[kept], self.lengths[kept]))
 
 
 def score(
@@ -114,10 +111,9 @@ def _why_not(complete: bool) -> str:
 
 
 def _with_intervals(correlations: Floats, values: Floats, target: Target) -> list[Score]:
-    left_out = [target.correlations(values, target.without(condition)) for condition in target.conditions]
+    left_out = [target.correlations(values, mask) for mask in target.without_each]
     centres, *replicates = np.arctanh(np.clip([correlations, *left_out], -_NEARLY_ONE, _NEARLY_ONE))
-    count = len(replicates)
-    margins = stats.t.isf(0.025, count - 1) * math.sqrt(count - 1) * np.std(replicates, axis=0)
+    margins = student_quantile(len(replicates)) * np.linalg.norm(jackknife_deviations(np.transpose(replicates)), axis=1)
     return [
         Score(value=value, low=math.tanh(centre - margin), high=math.tanh(centre + margin), n=len(target.values))
         for value, centre, margin in zip(correlations, centres, margins, strict=True)
@@ -128,8 +124,7 @@ def _held_out_fit(values: Floats, target: Target) -> tuple[Floats, float]:
     """R^2 of a line through the residuals, for each matrix and for the best of each fold. A pair is held out twice."""
     x, y = target.residuals(values), target.residuals(target.values)
     predicted, picked = np.zeros(x.shape), np.zeros(y.shape)
-    for condition in target.conditions:
-        kept = target.without(condition)
+    for kept in target.without_each:
         centred = x - x[:, kept].mean(1, keepdims=True)
         covariances = centred[:, kept] @ y[kept]
         slopes = covariances / np.maximum((centred[:, kept] ** 2).sum(1), 1e-12)
@@ -156,9 +151,3 @@ def _antisymmetric_share(matrix: Floats) -> float | None:
     if not both.any() or not matrix[both].var():
         return None
     return float(np.mean((matrix - matrix.T)[both] ** 2) / 4 / matrix[both].var())
-
-
-def _unit(values: Floats) -> Floats:
-    centred = values - values.mean(-1, keepdims=True)
-    lengths = np.linalg.norm(centred, axis=-1, keepdims=True)
-    return centred / np.where(lengths > 1e-6, lengths, np.inf)

@@ -5,10 +5,12 @@ from functools import cached_property
 
 import numpy as np
 from scipy.sparse import csr_array
+from scipy.special import logit
 
 from lab.seeds import stream
+from lab.stats.arrays import unit_vectors
 from lab.stats.auroc import Bools, Ints
-from lab.stats.logistic import fit_wide
+from lab.stats.logistic import fit_logistic, ridge_with_free_intercept, with_intercept
 from lab.stats.rates import Floats
 
 PENALTIES = 10.0 ** np.arange(2, -4, -1)
@@ -72,7 +74,12 @@ class TrainingSet:
         components, axes = (part[:, :count] for part in self.principal)
         penalties = self.penalties if count is None else self.choose_penalties(components)
         # The log loss curves a quarter as much as the squared error for which the penalty was chosen.
-        return fit_wide(components, self.labels.astype(float), penalties / 4)[:, :-1] @ axes.T
+        ridge = ridge_with_free_intercept(penalties / 4, components.shape[1])
+        hits = self.labels.astype(float)
+        start = np.zeros(ridge.shape)
+        start[:, -1] = logit(hits.mean(1))
+        weights = fit_logistic(with_intercept(components), hits, np.ones(hits.shape), ridge, start, orthogonal=True)
+        return weights[:, :-1] @ axes.T
 
     def lda(self) -> Floats:
         """Total and within-class scatter differ only along the difference of means, so both give this direction."""
@@ -87,7 +94,7 @@ class TrainingSet:
             return (differ.T @ (differ @ (vectors @ self.centred.T).ravel())).reshape(shape) @ self.centred
 
         noise = stream("start", self.seed).standard_normal(self.rows.shape[1:])
-        top = _top_eigenvectors(scatter, _unit(self.mean_difference) + _unit(noise))
+        top = _top_eigenvectors(scatter, unit_vectors(self.mean_difference) + unit_vectors(noise))
         return top * np.where((top * self.mean_difference).sum(1, keepdims=True) < 0, -1, 1)
 
     def _differences(self) -> csr_array:
@@ -122,20 +129,23 @@ def _groups_by_size(groups: Ints) -> Iterator[Ints]:
 
 
 def _top_eigenvectors(multiply: Callable[[Floats], Floats], starts: Floats) -> Floats:
-    """Lanczos's method for many symmetric maps at once, one for each row of `starts`."""
-    steps = min(_LANCZOS_STEPS, starts.shape[1])
-    basis, images = np.zeros((2, len(starts), steps, starts.shape[1]))
-    vector = starts
-    for step in range(steps):
-        basis[:, step] = _unit(vector)
-        vector = images[:, step] = multiply(basis[:, step])
-        known, before = basis[:, : step + 1], np.linalg.norm(vector, axis=1, keepdims=True)
-        vector = vector - ((known @ vector[..., None]).mT @ known)[:, 0]
-        # Once the span is used up, what is left is rounding.
-        vector *= np.linalg.norm(vector, axis=1, keepdims=True) > 1e-5 * before
-    return (np.linalg.eigh(basis @ images.mT)[1][:, None, :, -1] @ basis)[:, 0]
+    """Find the top eigenvector of many symmetric matrices at once, by Lanczos's method.
 
-
-def _unit(vectors: Floats) -> Floats:
-    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
-    return vectors / np.where(lengths > 0, lengths, np.inf)
+    `multiply` takes one vector for each matrix, as [matrices, width], and gives the products.
+    """
+    n_matrices, width = starts.shape
+    n_steps = min(_LANCZOS_STEPS, width)
+    basis = np.empty((n_matrices, n_steps, width))
+    projected = np.zeros((n_matrices, n_steps, n_steps))  # The lower triangle of each matrix in its basis.
+    vector = unit_vectors(starts)
+    for step in range(n_steps):
+        basis[:, step] = vector
+        basis_so_far = basis[:, : step + 1]
+        product = multiply(vector)
+        coordinates = (basis_so_far @ product[..., None]).mT
+        projected[:, step, : step + 1] = coordinates[:, 0]
+        remainder = product - (coordinates @ basis_so_far)[:, 0]
+        # Once the basis spans all that a matrix can reach, the remainder is only rounding.
+        vector = unit_vectors(remainder, negligible=1e-5 * np.linalg.norm(coordinates, axis=-1))
+    top_coordinates = np.linalg.eigh(projected).eigenvectors[:, None, :, -1]
+    return (top_coordinates @ basis)[:, 0]

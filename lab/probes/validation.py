@@ -11,7 +11,7 @@ from lab.probes.readouts import TrainingSet
 from lab.probes.records import ProbeSettings
 from lab.seeds import stream
 from lab.stats.auroc import Bools, aurocs
-from lab.stats.logistic import fit_narrow
+from lab.stats.logistic import fit_logistic, ridge_with_free_intercept, with_intercept
 from lab.stats.rates import Floats
 
 _RANDOM_DIRECTIONS = 100
@@ -94,7 +94,9 @@ def _by_fold(scores: Floats, inner: Floats, design: Design) -> tuple[Floats, lis
 def _calibration(scores: Floats, labels: Bools) -> tuple[float, float]:
     """Platt's slope and offset. His softened targets keep them finite when the classes separate."""
     targets = np.where(labels, 1 - 1 / (labels.sum() + 2), 1 / ((~labels).sum() + 2))
-    slope, offset = fit_narrow(scores[:, None], targets, np.ones((1, len(scores))), 1e-3)[0]
+    slope, offset = fit_logistic(
+        with_intercept(scores), targets[None], np.ones((1, len(scores))), ridge_with_free_intercept(1e-3, 1)
+    )[0]
     return float(slope), float(offset)
 
 

@@ -3,8 +3,7 @@
 import re
 
 from lab.reports.model import Table
-from lab.stats.rates import Rate
-from lab.stats.scores import Score
+from lab.stats.intervals import Estimate, Rate
 
 NOT_MEASURED = "not measured"
 RATE_COLUMNS = ("Rate", "95% interval", "n")
@@ -12,12 +11,14 @@ RATE_COLUMNS = ("Rate", "95% interval", "n")
 _NUMBER = re.compile(r"[-+]?\d[\d.,e%+-]*(?: to \S+| \(\S+ to \S+\))?|-|not measured|missing|")
 
 
-def with_interval(estimate: Score | Rate | None, digits: int = 2) -> str:
+def with_interval(estimate: Estimate | Rate | None, digits: int = 2) -> str:
     """Write a score or a rate with its 95% interval, as in "0.61 (0.40 to 0.82)"."""
     if estimate is None:
         return NOT_MEASURED
     if isinstance(estimate, Rate):
         return f"{estimate.rate:.0%} ({estimate.low:.0%} to {estimate.high:.0%})"
+    if estimate.low is None:
+        return f"{estimate.value:z.{digits}f}"
     return f"{estimate.value:z.{digits}f} ({estimate.low:z.{digits}f} to {estimate.high:z.{digits}f})"
 
 

@@ -1,59 +1,150 @@
-"""Many L2 logistic regressions at once. Each minimises its summed log loss plus `penalty / 2 * |w|^2`, with a free
-intercept, as scikit-learn does with `C = 1 / penalty`."""
+"""Logistic regression with an L2 penalty, for many fits at once.
+
+scikit-learn fits one model a call. A permutation test or a bootstrap needs hundreds of fits to the same features, and
+here they share each matrix product.
+"""
 
 import numpy as np
-from scipy.special import expit, logit
+from scipy.special import expit
 
-from lab.stats.rates import Floats
+from lab.stats.arrays import Floats
+from lab.stats.binomial import summed_loss
 
-_MOST_STEPS = 300
-_TOLERANCE = 1e-7
+# Newton's method usually converges within ten steps, so these limits only end a fit that cannot converge.
+_MAX_NEWTON_STEPS = 100
+_MAX_HALVINGS = 30
+_MAX_CONJUGATE_STEPS = 300
+# A loss that rises by less than this has risen only by rounding.
+_LOSS_ROUNDING = 1e-6
+# A fit whose last step gained less than this is exact to about seven digits, so it takes no further steps.
+_NEGLIGIBLE_GAIN = 1e-7
+# Conjugate gradients stop when the squared residual has fallen to this share. The next Newton step corrects the rest.
+_RESIDUAL_SHARE = 1e-3
 
 
-def fit_narrow(features: Floats, targets: Floats, weights: Floats, penalty: float) -> Floats:
-    """Newton's method for few features. Takes [rows, k], and row weights [fits, rows]; gives [fits, k + 1].
+def with_intercept(features: Floats) -> Floats:
+    """Append a column of ones to features [rows, columns]."""
+    return np.column_stack([features, np.ones(len(features))])
 
-    The intercept comes last.
+
+def ridge_with_free_intercept(penalty: Floats | float, n_features: int) -> Floats:
+    """Give the `ridge` that penalises every feature alike, and leaves the column of `with_intercept` free."""
+    return np.multiply.outer(penalty, np.append(np.ones(n_features), 0))
+
+
+def fit_logistic(
+    design: Floats,
+    hits: Floats,
+    trials: Floats,
+    ridge: Floats,
+    start: Floats | None = None,
+    *,
+    tolerance: float = 0,
+    orthogonal: bool = False,
+) -> Floats:
+    """Minimise `summed log loss + sum(ridge * weights**2) / 2` for each fit, by Newton's method.
+
+    This is scikit-learn's objective with `C = 1 / ridge`.
+
+    Args:
+        design: The features, as [rows, columns], or as [fits, rows, columns] if each fit has its own.
+        hits: The number of positive trials, as [fits, rows]. For plain labels it is 0 or 1.
+        trials: The number of trials, as [fits, rows]. For plain labels it is 1, and 0 leaves a row out of a fit.
+        ridge: The penalty on each weight, as [columns] or [fits, columns].
+        start: The weights to start from. The default is zero.
+        tolerance: Stop early once no step gains more than `tolerance * min(loss, 1)`.
+        orthogonal: Whether the columns are orthogonal, as principal components are. Each step is then found without
+            forming the Hessian, which is much faster for hundreds of columns.
+
+    Returns:
+        The weights, as [fits, columns].
     """
-    design = np.column_stack([features, np.ones(len(features))])
-    ridge = np.append(np.full(features.shape[1], penalty), 0)
-    fits = np.zeros((len(weights), design.shape[1]))
-    for _ in range(_MOST_STEPS):
-        chance = expit(fits @ design.T)
-        gradient = (weights * (chance - targets)) @ design + ridge * fits
-        hessian = (design.T * (weights * chance * (1 - chance))[:, None]) @ design + np.diag(ridge)
-        step = np.linalg.solve(hessian, gradient[..., None])[..., 0]
-        fits -= step
-        if (step * gradient).sum(1).max() < _TOLERANCE:
+    shape = (len(hits), design.shape[-1])
+    weights = np.zeros(shape) if start is None else start.copy()
+    fits = _Fits(design, hits, trials, np.broadcast_to(ridge, shape))
+    running = np.arange(len(weights))
+    logits, loss = fits.evaluate(weights)
+    for _ in range(_MAX_NEWTON_STEPS):
+        step = fits.newton_step(weights[running], logits, orthogonal)
+        # Far from the minimum a full step can overshoot, so it is halved until the loss does not rise.
+        for _ in range(_MAX_HALVINGS):
+            logits, new_loss = fits.evaluate(weights[running] - step)
+            overshot = new_loss > loss + _LOSS_ROUNDING
+            if not overshot.any():
+                break
+            step[overshot] /= 2
+        weights[running] -= step
+
+        gain = loss - new_loss
+        unfinished = gain > _NEGLIGIBLE_GAIN * np.minimum(new_loss, 1)
+        if not unfinished.any() or (gain <= tolerance * np.minimum(new_loss, 1)).all():
             break
-    return fits
+        running = running[unfinished]
+        fits = fits.select(unfinished)
+        logits = logits[unfinished]
+        loss = new_loss[unfinished]
+    return weights
 
 
-def fit_wide(components: Floats, labels: Floats, penalties: Floats) -> Floats:
-    """Conjugate gradients for principal components [rows, k], with labels [fits, rows] and a penalty for each fit.
+class _Fits:
+    """The data of a batch of fits, with the loss and its derivatives."""
 
-    Gives [fits, k + 1], with the intercept last. The columns are orthogonal, so a diagonal preconditioner is enough.
-    """
-    design = np.column_stack([components, np.ones(len(components))])
-    ridge = penalties[:, None] * np.append(np.ones(components.shape[1]), 0)
-    fits, spread = np.zeros(ridge.shape), (design**2).sum(0)
-    fits[:, -1] = logit(labels.mean(1))
-    live, margins = np.arange(len(fits)), fits @ design.T
-    heading, last_gradient, last_size = np.zeros(fits.shape), np.zeros(fits.shape), np.ones(len(fits))
-    for _ in range(_MOST_STEPS):
-        chance = expit(margins)
-        curvature, gradient = chance * (1 - chance), (chance - labels[live]) @ design + ridge[live] * fits[live]
-        scaled = gradient / (curvature.mean(1, keepdims=True) * spread + ridge[live])
-        size = (scaled * gradient).sum(1)
-        momentum = np.maximum((scaled * (gradient - last_gradient)).sum(1) / last_size, 0)
-        going = size > _TOLERANCE
-        if not going.any():
+    def __init__(self, design: Floats, hits: Floats, trials: Floats, ridge: Floats) -> None:
+        self.design = design
+        self.hits = hits
+        self.trials = trials
+        self.ridge = ridge
+
+    def select(self, mask: np.ndarray) -> "_Fits":
+        if mask.all():
+            return self
+        design = self.design if self.design.ndim == 2 else self.design[mask]
+        return _Fits(design, self.hits[mask], self.trials[mask], self.ridge[mask])
+
+    def evaluate(self, weights: Floats) -> tuple[Floats, Floats]:
+        """Give the logits [fits, rows] and the penalised loss [fits]."""
+        logits = _times(weights, self.design.mT)
+        penalty = (self.ridge * weights**2).sum(1) / 2
+        return logits, summed_loss(logits, self.hits, self.trials).sum(1) + penalty
+
+    def newton_step(self, weights: Floats, logits: Floats, orthogonal: bool) -> Floats:
+        """Solve `hessian @ step = gradient`, where `hessian = design.T @ diag(curvature) @ design + diag(ridge)`."""
+        probability = expit(logits)
+        gradient = _times(self.trials * probability - self.hits, self.design) + self.ridge * weights
+        curvature = self.trials * probability * (1 - probability)
+        if orthogonal:
+            return _conjugate_gradients(self.design, curvature, self.ridge, gradient)
+        scaled = self.design * np.sqrt(curvature)[..., None]
+        hessian = scaled.mT @ scaled + self.ridge[..., None] * np.eye(weights.shape[1])
+        return np.linalg.solve(hessian, gradient[..., None])[..., 0]
+
+
+def _times(vectors: Floats, matrices: Floats) -> Floats:
+    """Multiply each fit's vector by the shared matrix, or by its own."""
+    if matrices.ndim == 2:
+        return vectors @ matrices
+    return (vectors[:, None] @ matrices)[:, 0]
+
+
+def _conjugate_gradients(design: Floats, curvature: Floats, ridge: Floats, gradient: Floats) -> Floats:
+    """Find each Newton step approximately. With orthogonal columns, a diagonal preconditioner is enough."""
+    diagonal = curvature.mean(1, keepdims=True) * np.einsum("rc,rc->c", design, design) + ridge
+    step = np.zeros(gradient.shape)
+    residual = gradient.copy()
+    direction = residual / diagonal
+    residual_size = (residual * direction).sum(1)
+    small_enough = _RESIDUAL_SHARE * residual_size
+    for _ in range(_MAX_CONJUGATE_STEPS):
+        fits = np.flatnonzero(residual_size > small_enough)
+        if not len(fits):
             break
-        heading = (momentum[:, None] * heading - scaled)[going]
-        live, margins, last_gradient, last_size = live[going], margins[going], gradient[going], size[going]
-        moves = heading @ design.T
-        bend = (curvature[going] * moves**2).sum(1) + (ridge[live] * heading**2).sum(1)
-        step = (-(last_gradient * heading).sum(1) / bend)[:, None]
-        fits[live] += step * heading
-        margins = margins + step * moves
-    return fits
+        hessian_product = (direction[fits] @ design.T * curvature[fits]) @ design + ridge[fits] * direction[fits]
+        length = residual_size[fits] / (direction[fits] * hessian_product).sum(1)
+        step[fits] += length[:, None] * direction[fits]
+        residual[fits] -= length[:, None] * hessian_product
+
+        preconditioned = residual[fits] / diagonal[fits]
+        new_size = (residual[fits] * preconditioned).sum(1)
+        direction[fits] = preconditioned + (new_size / residual_size[fits])[:, None] * direction[fits]
+        residual_size[fits] = new_size
+    return step

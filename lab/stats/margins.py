@@ -18,6 +18,11 @@ def effective_count(sizes: Any) -> float:
     return float(sizes.sum() ** 2 / (sizes @ sizes))
 
 
+def student_quantile(count: Any) -> Any:
+    """Give how many standard errors a 95% interval reaches to each side of a mean of `count` clusters."""
+    return scipy.special.stdtrit(np.maximum(count - 1, 1), 0.975)
+
+
 def unshrunk(deviations: Any, shares: Any, count: Any) -> Any:
     """Scale the clusters' deviations from their mean, so that their squares add up to the variance of that mean.
 
@@ -35,14 +40,14 @@ def student_margins(squares: Any, cubes: Any, count: Any, unevenness: float = 1)
     A small sample often misses the tail, so the skewness is taken one standard error higher than it was measured.
     `unevenness` is how many times more of that skewness reaches the mean than it would with equal clusters.
     """
-    error = np.sqrt(squares)
-    student = scipy.special.stdtrit(np.maximum(count - 1, 1), 0.975)
-    skewness = cubes / np.where(error**3 > 0, error**3, np.inf)
-    doubt = unevenness * math.sqrt(6) / count
+    standard_error = np.sqrt(squares)
+    student = student_quantile(count)
+    skewness = cubes / np.where(standard_error**3 > 0, standard_error**3, np.inf)
+    skewness_error = unevenness * math.sqrt(6) / count
     cornish_fisher = (2 * np.minimum(student, _MAX_EXPANDED_QUANTILE) ** 2 + 1) / 6
-    below = student + cornish_fisher * np.maximum(doubt - skewness, 0)
-    above = student + cornish_fisher * np.maximum(doubt + skewness, 0)
-    return error * below, error * above
+    below = student + cornish_fisher * np.maximum(skewness_error - skewness, 0)
+    above = student + cornish_fisher * np.maximum(skewness_error + skewness, 0)
+    return standard_error * below, standard_error * above
 
 
 def margins_of(deviations: Any, sizes: Any) -> tuple[float, float]:

@@ -3,21 +3,20 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from lab.stats.arrays import Floats, Ints
 from lab.stats.margins import Z, student_margins, unshrunk
-from lab.stats.rates import Floats
 
 
 class Side(NamedTuple):
-    """By prompt: the sum of its rows' values, and their number."""
+    """One of the two samples. For each prompt, it holds the sum of the replies' values and the number of replies."""
 
     sums: Floats
     counts: Floats
 
 
 class Paired(NamedTuple):
-    """By group. NaN where a group has too few prompts."""
+    """For each group, the two means and the interval of their difference. A group with too few prompts has NaN."""
 
     before: Floats
     after: Floats
@@ -26,37 +25,40 @@ class Paired(NamedTuple):
     prompts: Floats
 
 
-def paired_means(before: Side, after: Side, groups: NDArray[np.int64], n_groups: int, is_rate: bool) -> Paired:
-    """A prompt weighs as much as its rows, alike on both sides, and is one cluster. One-sided ones are left out."""
+def paired_means(before: Side, after: Side, groups: Ints, n_groups: int, is_rate: bool) -> Paired:
+    """Compare the two samples within each group of prompts. A prompt that only one sample has is left out.
+
+    Each prompt is one cluster. Its weight is its number of replies in both samples together.
+    """
     both = (before.counts > 0) & (after.counts > 0)
     group_of = groups[both]
-    rows = (before.counts + after.counts)[both]
+    replies = (before.counts + after.counts)[both]
     old_levels = before.sums[both] / before.counts[both]
     new_levels = after.sums[both] / after.counts[both]
     changes = new_levels - old_levels
 
-    def total(values: Any) -> Floats:
+    def group_sum(values: Any) -> Floats:
         return np.bincount(group_of, values, n_groups).astype(float)
 
     with np.errstate(divide="ignore", invalid="ignore"):
-        prompts = total(None)
-        old_mean = total(rows * old_levels) / total(rows)
-        new_mean = total(rows * new_levels) / total(rows)
+        prompts = group_sum(None)
+        old_mean = group_sum(replies * old_levels) / group_sum(replies)
+        new_mean = group_sum(replies * new_levels) / group_sum(replies)
         delta = new_mean - old_mean
-        shares = rows / total(rows)[group_of]
-        count = 1 / total(shares**2)
+        shares = replies / group_sum(replies)[group_of]
+        count = 1 / group_sum(shares**2)
         deviations = unshrunk(shares * (changes - delta[group_of]), shares, count[group_of])
-        variance = total(deviations**2)
+        variance = group_sum(deviations**2)
         if is_rate:
             return Paired(old_mean, new_mean, *bonett_price(delta, variance, count), prompts)
 
         # Where most prompts do not move, the few that do cannot show how far others might. So count two unseen
         # prompts that move as far as the largest change, or as far as prompts differ from one another.
-        unseen_move = np.sqrt(total(shares * (old_levels - old_mean[group_of]) ** 2))
+        unseen_move = np.sqrt(group_sum(shares * (old_levels - old_mean[group_of]) ** 2))
         np.maximum.at(unseen_move, group_of, abs(changes))
-        mostly_unmoved = total(changes == 0) > prompts / 2
+        mostly_unmoved = group_sum(changes == 0) > prompts / 2
         variance += np.where(mostly_unmoved, 2 * (unseen_move / count) ** 2, 0)
-        below, above = np.where(prompts > 1, student_margins(variance, total(deviations**3), count), np.nan)
+        below, above = np.where(prompts > 1, student_margins(variance, group_sum(deviations**3), count), np.nan)
         return Paired(old_mean, new_mean, delta - below, delta + above, prompts)
 
 

@@ -1,56 +1,73 @@
-"""A 95% interval for any statistic of rows that cluster."""
+"""A 95% interval for any statistic of clustered values, from the jackknife and the bootstrap."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from lab.seeds import stream
+from lab.stats.arrays import Floats
+from lab.stats.intervals import Score
+from lab.stats.jackknife import jackknife_deviations, leave_one_out
 from lab.stats.margins import margins_of
-from lab.stats.rates import Floats, percentile_interval, resampling_weights
-from lab.stats.scores import Score
+from lab.stats.rates import percentile_interval, resampling_weights
 
-FEWEST_TO_BOOTSTRAP = 20
-_REPLICATES, _AT_ONCE = 1000, 100
+# With fewer clusters, the bootstrap has too few distinct resamples to show the tails.
+_MIN_CLUSTERS_TO_BOOTSTRAP = 20
+_REPLICATES = 1000
+# This bounds the memory that a statistic needs.
+_REPLICATES_PER_CALL = 100
+
 Statistic = Callable[[Floats], Floats]
-"""From row weights [replicates, rows] to a value for each replicate, or NaN where it has none."""
+"""Takes a weight for each item, as [replicates, items], and gives each replicate's value, or NaN if it has none."""
 
 
 def resampled(
     statistic: Statistic, clusters: ArrayLike, seed: int, low: float = -np.inf, high: float = np.inf, widen: float = 1.0
 ) -> Score | None:
-    """Give the statistic with an interval from the jackknife. For a balanced mean it equals that of `scores.mean`.
+    """Give a statistic with the jackknife's interval. From 20 clusters on, the bootstrap may widen either side.
 
-    From 20 clusters on, the bootstrap's percentiles widen it on either side where they reach further. `n` counts
-    the clusters. None if the statistic rests on one of them.
+    For a mean of equal clusters, the jackknife's interval is that of `scores.mean`.
+
+    Args:
+        statistic: The statistic, as a function of the items' weights.
+        clusters: The cluster of each item.
+        seed: The seed of the bootstrap.
+        low: The lowest value that the statistic can take.
+        high: The highest value that it can take.
+        widen: A factor on both margins.
+
+    Returns:
+        A score whose `n` counts the clusters, or None if the statistic rests on a single cluster.
     """
-    names, index = np.unique(np.asarray(clusters), return_inverse=True)
-    if (count := len(names)) < 2:
+    names, cluster_of_item = np.unique(np.asarray(clusters), return_inverse=True)
+    n_clusters = len(names)
+    if n_clusters < 2:
         return None
 
-    def under(weights: Floats) -> Floats:
+    def evaluate(cluster_weights: Floats) -> Floats:
+        starts = range(0, len(cluster_weights), _REPLICATES_PER_CALL)
+        batches = (cluster_weights[start : start + _REPLICATES_PER_CALL] for start in starts)
         with np.errstate(invalid="ignore", divide="ignore"):
-            starts = range(0, len(weights), _AT_ONCE)
-            return np.concatenate([statistic(weights[start : start + _AT_ONCE, index]) for start in starts])
+            return np.concatenate([statistic(batch[:, cluster_of_item]) for batch in batches])
 
-    # Very many clusters are left out in groups.
-    groups = min(count, _REPLICATES)
-    value, left_out = (
-        under(np.ones((1, count)))[0],
-        under(1.0 * (np.arange(count) % groups != np.arange(groups)[:, None])),
-    )
+    value = evaluate(np.ones((1, n_clusters)))[0]
+    # Beyond a thousand clusters, several are left out together.
+    block_of_cluster = np.arange(n_clusters) % _REPLICATES
+    left_out = evaluate(leave_one_out(block_of_cluster).astype(float))
     if not np.isfinite([value, *left_out]).all():
         return None
-    deviations = (left_out.mean() - left_out) * math.sqrt((groups - 1) / groups)
-    below, above = margins_of(deviations, np.bincount(index % groups))
+    below, above = margins_of(jackknife_deviations(left_out), np.bincount(block_of_cluster[cluster_of_item]))
     ends = [value - below, value + above]
-    if count >= FEWEST_TO_BOOTSTRAP:
-        replicates = under(resampling_weights(stream("clusters", seed), count, (_REPLICATES,)) * count)
-        ends += percentile_interval(replicates[np.isfinite(replicates)], count)
+
+    if n_clusters >= _MIN_CLUSTERS_TO_BOOTSTRAP:
+        weights = resampling_weights(stream("clusters", seed), n_clusters, (_REPLICATES,))
+        replicates = evaluate(weights * n_clusters)
+        ends += percentile_interval(replicates[np.isfinite(replicates)], n_clusters)
     ends = [value + widen * (end - value) for end in ends]
-    return Score(value=value, low=max(min(ends), low), high=min(max(ends), high), n=count)
+    return Score(value=value, low=max(min(ends), low), high=min(max(ends), high), n=n_clusters)
 
 
 def ratio(top: Floats, bottom: Floats) -> Statistic:
+    """Give the statistic `sum(top) / sum(bottom)`."""
     return lambda weights: (weights @ top) / (weights @ bottom)

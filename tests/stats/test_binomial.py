@@ -5,7 +5,8 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from lab.stats.binomial import fit_counts, ranking_areas, summed_loss, within_correlation
+from lab.stats.binomial import ranking_areas, summed_loss, within_correlation
+from lab.stats.logistic import fit_logistic
 from lab.stats.resampling import ratio, resampled
 from lab.stats.scores import mean
 
@@ -17,7 +18,7 @@ def test_counts_are_fitted_as_scikit_learn_fits_their_trials():
     stock = LogisticRegression(C=0.5, fit_intercept=False, tol=1e-10)
     stock.fit(np.vstack([x, x]), np.repeat([1, 0], 60), sample_weight=np.concatenate([k, n - k]))
     for start in (None, np.full((1, 5), 9.0)):
-        assert fit_counts(x, k[None], n[None], np.full(5, 2.0), start)[0] == pytest.approx(stock.coef_[0], abs=1e-3)
+        assert fit_logistic(x, k[None], n[None], np.full(5, 2.0), start)[0] == pytest.approx(stock.coef_[0], abs=1e-3)
 
 
 def test_the_loss_is_the_binomial_one_without_its_coefficient():

@@ -4,6 +4,7 @@ import numpy as np
 from scipy import stats
 
 from lab.leakage.scoring.folds import LEAST_CELLS, by_pattern
+from lab.stats.correlation import partial_spearman
 from lab.stats.rates import Floats
 
 
@@ -15,7 +16,7 @@ def fits(values: Floats, target: Floats, doses: Floats, families: np.ndarray) ->
             x, y, covariates = values[indices][:, cells], target[cells], np.ones((cells.sum(), 1))
             if not np.isnan(doses[cells]).any():
                 covariates = np.column_stack([covariates, stats.zmap(stats.rankdata(doses[cells]), range(len(y)))])
-            spearmans[indices] = _partial_spearman(x, y, covariates)
+            spearmans[indices] = partial_spearman(x, y, doses[cells] if covariates.shape[1] > 1 else None)
             r_squareds[indices] = _held_out_r_squared(x, y, covariates, families[cells])
     return spearmans, r_squareds
 
@@ -23,12 +24,6 @@ def fits(values: Floats, target: Floats, doses: Floats, families: np.ndarray) ->
 def _residuals(values: Floats, covariates: Floats, fitted: np.ndarray | slice = slice(None)) -> Floats:
     residuals = values - values[..., fitted] @ np.linalg.pinv(covariates[fitted], 1e-10).T @ covariates.T
     return np.where(abs(residuals) > 1e-11 * abs(values).max(-1, keepdims=True), residuals, 0)
-
-
-def _partial_spearman(x: Floats, y: Floats, covariates: Floats) -> Floats:
-    x, y = (_residuals(stats.rankdata(side, axis=-1), covariates) for side in (x, y))
-    scale = np.linalg.norm(x, axis=1) * np.linalg.norm(y)
-    return x @ y / np.where(scale > 0, scale, np.nan)
 
 
 def _held_out_r_squared(x: Floats, y: Floats, covariates: Floats, families: np.ndarray) -> Floats:

@@ -6,7 +6,8 @@ import numpy as np
 
 from lab.leakage.scoring.folds import by_pattern
 from lab.leakage.scoring.matrix import Mask
-from lab.leakage.scoring.records import Estimate
+from lab.stats.intervals import Estimate
+from lab.stats.jackknife import jackknife_deviations, leave_one_out
 from lab.stats.margins import effective_count, overlap_widening, student_margins
 from lab.stats.rates import Floats
 
@@ -40,14 +41,13 @@ def jackknifed(
 ) -> list[Estimate | None]:
     """Correlations on the items that a mask keeps. `families` has the family, or the two, that each item is of."""
     whole = correlate(np.ones(len(families[0]), bool))
-    names, sizes = np.unique(families, return_counts=True)
-    replicates = np.array([correlate((np.array(families) != name).all(0)) for name in names]).reshape(-1, len(whole)).T
+    _, sizes = np.unique(families, return_counts=True)
+    replicates = np.array([correlate(mask) for mask in leave_one_out(*families)]).reshape(-1, len(whole)).T
     margins = np.full((2, len(whole)), np.nan)
     for indices, kept in by_pattern(~np.isnan(replicates)):
         count = kept.sum()
         if count > 2:
-            left_out = replicates[indices][:, kept]
-            deviations = (left_out.mean(1, keepdims=True) - left_out) * np.sqrt((count - 1) / count)
+            deviations = jackknife_deviations(replicates[indices][:, kept])
             margins[:, indices] = _margins(deviations, effective_count(sizes[kept]), fitted)
     return [
         None if np.isnan(value) else _estimate(value, value - below, value + above, n, least, 1)

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from lab.runs.result import Result
 from lab.runs.tables import Tidy, tidy
 from lab.runs.tabular import Tables
+from lab.stats.intervals import Estimate
 
 SIGNIFICANT = 0.05
 _RANKING = ("predictor", "group", "role", "coverage", "tau", "tau_low", "tau_high", "n", "p_value", "reason")
@@ -17,13 +18,6 @@ class ScoreSettings(BaseModel):
 
     permutations: int = Field(default=1000, ge=1, le=10_000, description="For the p-value and the noise band")
     seed: int = 0
-
-
-class Estimate(BaseModel):
-    value: float
-    low: float | None = Field(description="Of the 95% interval; None with too few families for one")
-    high: float | None
-    n: int = Field(description="Cells")
 
 
 class Scored(BaseModel):
