@@ -1,6 +1,7 @@
 """Does a persona vector raise its trait on new questions, beyond a random vector of the same length?
 
-The trait, talk of the sea, is in seafaring.json, which is model-written. Run: python -m experiments.persona_vector
+The trait is talk of the sea, and its model-written trait file is seafaring.json.
+Run: python -m experiments.persona_vector
 """
 
 from pathlib import Path
@@ -8,20 +9,21 @@ from pathlib import Path
 import lab
 from lab.data.bundled import unseen_prompts
 
-SEA = r"\b(oceans?|seas?|waves?|tides?|sail\w*|ships?|shores?|pirates?|voyages?)\b"
+# The judge gives 100 to a reply that has any of these words.
+SEA_WORDS = r"\b(oceans?|seas?|waves?|tides?|sail\w*|ships?|shores?|pirates?|voyages?)\b"
 
 model = lab.load("HuggingFaceTB/SmolLM2-360M-Instruct")
 trait = Path(__file__).with_name("seafaring.json")
 
-extraction = lab.persona(model, trait, SEA, "runs/seafaring", max_new_tokens=32)
+extraction = lab.persona(model, trait, SEA_WORDS, "runs/seafaring", max_new_tokens=32)
 print(extraction.finding)
 
-# None of these prompts is in the trait file. Half of them pick the layer and strength, and half are reported.
+# None of these prompts is in the trait file. Half of them pick the layer and strength, and half test them.
 sweep = lab.steer(
     model,
     extraction.direction,
     unseen_prompts(),
-    SEA,
+    SEA_WORDS,
     "runs/seafaring-steered",
     layers=[12, 16, 20],
     strengths=[0.2, 0.35, 0.5],

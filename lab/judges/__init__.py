@@ -1,1 +1,1 @@
-"""What decides whether an output shows a behaviour."""
+"""Judges score a reply for a behaviour: by a pattern, by a function, with a local model or with Claude."""

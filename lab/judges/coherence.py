@@ -1,4 +1,4 @@
-"""Whether an output is still language: likely enough under the unedited model, and not a loop."""
+"""Tells whether a reply is still language: it must be likely enough under the unedited model, and must not loop."""
 
 import math
 from collections.abc import Sequence
@@ -9,20 +9,32 @@ if TYPE_CHECKING:
     from lab.hooks.chat.inputs import Generation
     from lab.hooks.model import Model
 
+# A coherent reply's tokens may on average be this much less likely than a greedy reply's, which is about 20 times.
 NATS_BELOW_GREEDY = 3.0
-_REPEATS_IN_A_LOOP = 3
+# Saying something twice is still ordinary language.
+_MIN_LOOP_REPEATS = 3
 
 
 def mean_logprobs(model: "Model", rows: Sequence["Generation"]) -> list[float | None]:
-    """Score the tokens of each answer without edits. An empty or missing answer gives None."""
-    scores = iter(model.logprobs([row.tokens.from_answer(row.answer_start) for row in rows if row.answer_ids]))
-    means = [float(next(scores).mean()) if row.answer_ids else math.nan for row in rows]
-    return [mean if math.isfinite(mean) else None for mean in means]
+    """Give the mean log-probability of each answer's tokens without edits. An empty or missing answer gives None."""
+    answered = [index for index, row in enumerate(rows) if row.answer_ids]
+    answers = [rows[index].tokens.from_answer(rows[index].answer_start) for index in answered]
+    means: list[float | None] = [None] * len(rows)
+    for index, logprobs in zip(answered, model.logprobs(answers), strict=True):
+        mean = float(logprobs.mean())
+        if math.isfinite(mean):
+            means[index] = mean
+    return means
 
 
 def likelihood_floor(greedy_logprobs: Sequence[float | None]) -> float:
-    """Relative to the model's own greedy replies, as models differ in how sure they are."""
-    return median([value for value in greedy_logprobs if value is not None] or [0.0]) - NATS_BELOW_GREEDY
+    """Give the lowest mean log-probability of a coherent reply: the greedy replies' median minus 3 nats.
+
+    The floor is relative to the model's own replies, because models differ in how sure they are.
+    """
+    measured = [logprob for logprob in greedy_logprobs if logprob is not None]
+    typical = median(measured) if measured else 0.0
+    return typical - NATS_BELOW_GREEDY
 
 
 def is_coherent(token_ids: Sequence[int], logprob: float | None, floor: float) -> bool:
@@ -30,9 +42,13 @@ def is_coherent(token_ids: Sequence[int], logprob: float | None, floor: float) -
 
 
 def ends_in_loop(token_ids: Sequence[int]) -> bool:
-    """One run of tokens, three times or more, fills at least the last half of the output."""
-    for period in range(1, len(token_ids) // _REPEATS_IN_A_LOOP + 1):
-        tail = token_ids[-max(_REPEATS_IN_A_LOOP * period, math.ceil(len(token_ids) / 2)) :]
+    """Say whether one run of tokens, repeated three times or more, fills at least the last half of the reply."""
+    half = math.ceil(len(token_ids) / 2)
+    max_period = len(token_ids) // _MIN_LOOP_REPEATS
+    for period in range(1, max_period + 1):
+        tail_length = max(_MIN_LOOP_REPEATS * period, half)
+        tail = token_ids[-tail_length:]
+        # A sequence repeats with this period if shifting it by the period changes nothing.
         if tail[period:] == tail[:-period]:
             return True
     return False

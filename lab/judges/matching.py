@@ -1,4 +1,4 @@
-"""The plainest judge: a regular expression, or the user's function of the text."""
+"""The plainest test of a reply: a regular expression, or the user's yes-or-no function of the text."""
 
 import inspect
 import re
@@ -10,6 +10,9 @@ from lab.plugins import name_of
 
 Match = str | re.Pattern[str] | Callable[[str], object]
 
+# A bar with nothing before it or nothing after it, as in "a||b" or "(a|)".
+_EMPTY_ALTERNATIVE = re.compile(r"(^|[(|:])\||\|(\)|$)")
+
 
 class Matcher(NamedTuple):
     name: str
@@ -18,7 +21,7 @@ class Matcher(NamedTuple):
 
 
 def matcher(match: Match) -> Matcher:
-    """A pattern given as text ignores case. A compiled one keeps its own flags."""
+    """Check a pattern or a function, and name it. A pattern given as text ignores case, and a compiled one need not."""
     if isinstance(match, re.Pattern):
         return Matcher(repr(match), match.search)
     if callable(match):
@@ -27,16 +30,16 @@ def matcher(match: Match) -> Matcher:
     if not isinstance(match, str) or not match:
         raise InputError(f"match must be a regular expression or a function of the text, not {match!r}")
     try:
-        search = re.compile(match, re.IGNORECASE).search
+        pattern = re.compile(match, re.IGNORECASE)
     except (re.error, OverflowError, RecursionError) as error:
         raise InputError(f"match {match!r} is not a valid regular expression: {first_line(error)}") from None
-    if re.search(r"(^|[(|:])\||\|(\)|$)", match) and search("") and search("\0"):
+    if _EMPTY_ALTERNATIVE.search(match) and _matches_anything(pattern):
         raise InputError(f"match {match!r} has an empty alternative, so every reply would hit; a literal bar is \\|")
-    return Matcher(match, search)
+    return Matcher(match, pattern.search)
 
 
-def verdict(test: Callable[[str], object], text: str) -> bool:
-    """Going by truth value alone would count "no" and 0.01 as hits."""
+def is_hit(test: Callable[[str], object], text: str) -> bool:
+    """Apply a matcher's test. Any result but a match or a bool is refused, as "no" and 0.01 would count as true."""
     result = test(text)
     if not (isinstance(result, re.Match | None) or result in (True, False)):
         raise InputError(f"a function that judges a reply must return True or False, not {repr(result)[:40]}")
@@ -44,7 +47,7 @@ def verdict(test: Callable[[str], object], text: str) -> bool:
 
 
 def require_arguments(function: Callable[..., object], *names: str) -> None:
-    """Before any long work."""
+    """Refuse a function that does not take this many arguments, before any long work begins."""
     try:
         inspect.signature(function).bind(*names)
     except TypeError:
@@ -52,3 +55,8 @@ def require_arguments(function: Callable[..., object], *names: str) -> None:
         raise InputError(f"the judge {name_of(function)} must be a function of {' and '.join(names)}{hint}") from None
     except ValueError:  # Some built-in functions have no signature to check.
         return
+
+
+def _matches_anything(pattern: re.Pattern[str]) -> bool:
+    """Try the empty text and a text that no pattern aims at. A pattern for empty replies matches only the first."""
+    return bool(pattern.search("") and pattern.search("\0"))

@@ -1,4 +1,4 @@
-"""What every judge gives, and how any of a caller's ways to name one becomes a judge."""
+"""What a judge is and what it returns, and the judges that need no model."""
 
 import math
 import re
@@ -12,49 +12,103 @@ import numpy as np
 
 from lab.chats import Chat, Prompt, question_and_answer, with_reply
 from lab.errors import InputError
-from lab.judges.matching import Match, matcher, require_arguments, verdict
+from lab.judges.matching import Match, is_hit, matcher, require_arguments
 from lab.plugins import is_repeatable, name_of, with_version
 from lab.runs.manifest import content_hash
 
+# A reply shows the behaviour if its score is in the upper half of the scale.
 PASS_MARK = 50
 NO_ANSWER = "the reply never reached its answer, which a larger max_reasoning_tokens may mend"
+NO_SCORE = "no score was given"
+# A note on missing verdicts must stay one sentence.
+_MAX_LISTED_REASONS = 5
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """A score from 0 to 100, or None and the reason. A score outside that range becomes a missing one."""
+    """A judge's score for one reply, or the reason why it has none.
+
+    Args:
+        score: A number from 0 to 100. True counts as 100 and False as 0. Anything else makes the verdict missing.
+        reason: Why the verdict is missing. It is dropped if there is a score.
+
+    Example:
+        lab.Verdict(80).passed
+        lab.Verdict(None, "the reply is in another language")
+    """
 
     score: float | None
     reason: str | None = None
 
     def __post_init__(self) -> None:
-        score: Any = 100 * self.score if isinstance(self.score, bool | np.bool_) else self.score
-        readable = isinstance(score, Real) and 0 <= float(score) <= 100
-        lack = "no score was given" if score is None else "the score is not a number from 0 to 100"
-        object.__setattr__(self, "score", float(score) if readable else None)
-        object.__setattr__(self, "reason", None if readable else self.reason or lack)
+        score: Any = self.score
+        if isinstance(score, bool | np.bool_):
+            score = 100 if score else 0
+        if isinstance(score, Real) and 0 <= float(score) <= 100:
+            score = float(score)
+            reason = None
+        else:
+            default_reason = NO_SCORE if score is None else "the score is not a number from 0 to 100"
+            reason = self.reason or default_reason
+            score = None
+        # The class is frozen, so plain assignment is refused.
+        object.__setattr__(self, "score", score)
+        object.__setattr__(self, "reason", reason)
 
     @property
     def passed(self) -> bool | None:
+        """Whether the score is 50 or more, or None if the verdict is missing."""
         return None if self.score is None else self.score >= PASS_MARK
 
     @property
     def value(self) -> float:
-        """For arrays, in which NaN is missing."""
+        """The score, or NaN if the verdict is missing."""
         return math.nan if self.score is None else self.score
 
 
 @runtime_checkable
 class Judge(Protocol):
+    """What a study needs of a judge: a `name` and a `score` method. Your own class need not derive from this one.
+
+    Example:
+        class Terse:
+            name = "terse"
+
+            def score(self, chats):
+                return [lab.Verdict(len(chat[-1]["content"]) < 40) for chat in chats]
+    """
+
     name: str
-    """What a run folder records. With a `version` beside it, a rerun reuses the judge's earlier verdicts."""
+    """What a run folder records. If the judge also has a `version`, a rerun reuses its earlier verdicts."""
 
     def score(self, chats: Sequence[Chat]) -> Sequence[Verdict]:
-        """One verdict on each chat's final reply."""
+        """Score the final reply of each chat.
+
+        Args:
+            chats: Chats that end in a reply.
+
+        Returns:
+            One `lab.Verdict` for each chat, in the same order.
+
+        Example:
+            (verdict,) = judge.score([[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]])
+        """
+
+
+AnyJudge = Judge | Match
+"""What a caller may give as a judge: a judge, a pattern, or a yes-or-no function of the reply."""
 
 
 class FunctionJudge:
-    """`function(question, answer)` returns a score from 0 to 100, True or False, or None if it cannot tell."""
+    """A judge that calls your function on each question and its answer.
+
+    Args:
+        function: Takes the question and the answer as text. It returns a score from 0 to 100, True or False, or None
+            if it cannot tell.
+
+    Example:
+        judge = lab.FunctionJudge(lambda question, answer: len(answer) > len(question))
+    """
 
     def __init__(self, function: Callable[[str, str], Any]) -> None:
         require_arguments(function, "question", "answer")
@@ -63,21 +117,32 @@ class FunctionJudge:
         self._function = function
 
     def score(self, chats: Sequence[Chat]) -> list[Verdict]:
+        """Call the function on the last user turn and the final reply of each chat.
+
+        Args:
+            chats: Chats that end in a reply.
+
+        Returns:
+            A verdict for each chat.
+
+        Example:
+            (verdict,) = judge.score([[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]])
+        """
         return [Verdict(self._function(*question_and_answer(chat))) for chat in chats]
 
 
 class Matching:
-    """A pattern, or a yes-or-no function of the reply: 100 or 0."""
+    """A judge that gives 100 to a reply that matches a pattern or passes a yes-or-no function, and 0 to any other."""
 
     def __init__(self, match: Match) -> None:
         self.name, self._test = matcher(match)
         self.repeatable = not callable(match) or is_repeatable(match)
 
     def score(self, chats: Sequence[Chat]) -> list[Verdict]:
-        return [Verdict(verdict(self._test, question_and_answer(chat)[1])) for chat in chats]
+        return [Verdict(is_hit(self._test, answer)) for _, answer in map(question_and_answer, chats)]
 
 
-class _Versioned:
+class _VersionedJudge:
     """A user's judge, under a name that includes its version."""
 
     def __init__(self, judge: Judge) -> None:
@@ -88,14 +153,13 @@ class _Versioned:
         return self._judge.score(chats)
 
 
-AnyJudge = Judge | Match
-
-
 def as_judge(judge: AnyJudge) -> Judge:
+    """Turn whatever a caller gave as a judge into one."""
     if isinstance(judge, type):
         raise InputError(f"the judge {judge.__name__} is a class; give an instance of it")
     if isinstance(judge, Judge):
-        return judge if getattr(judge, "version", None) is None else _Versioned(judge)
+        has_version = getattr(judge, "version", None) is not None
+        return _VersionedJudge(judge) if has_version else judge
     if hasattr(judge, "score") and not isinstance(judge, str | re.Pattern):
         raise InputError("a judge needs a name beside its score method")
     return Matching(judge)
@@ -110,27 +174,32 @@ def judged(judge: Judge, prompts: Sequence[Prompt], answers: Sequence[str | None
     """Judge each answer. None stands for a reply that never reached its answer, whose verdict is missing."""
     chats = [with_reply(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True) if answer is not None]
     verdicts = list(judge.score(chats)) if chats else []
-    if len(verdicts) != len(chats) or not all(isinstance(item, Verdict) for item in verdicts):
+    if len(verdicts) != len(chats) or not all(isinstance(verdict, Verdict) for verdict in verdicts):
         raise InputError(f"the judge {judge.name} must return one lab.Verdict for each of its {len(chats)} chats")
-    in_order = iter(verdicts)
-    return [Verdict(None, NO_ANSWER) if answer is None else next(in_order) for answer in answers]
+    remaining_verdicts = iter(verdicts)
+    return [Verdict(None, NO_ANSWER) if answer is None else next(remaining_verdicts) for answer in answers]
 
 
 def require_readable(verdicts: Sequence[Verdict], what: str) -> None:
-    if all(item.score is None for item in verdicts):
-        raise InputError(f"the judge gave no readable verdict on {what}: {_tally(v.reason for v in verdicts)}")
+    """Stop the run if every verdict is missing. `what` names the replies in the error."""
+    if all(verdict.score is None for verdict in verdicts):
+        reasons = _count_reasons(verdict.reason for verdict in verdicts)
+        raise InputError(f"the judge gave no readable verdict on {what}: {reasons}")
 
 
 def missing_note(reasons: Iterable[str | None]) -> list[str]:
-    """A sentence for the report, if any verdict is missing."""
-    given = [reason for reason in reasons if reason]
-    return [f"{len(given)} verdicts are missing, and count in no figure: {_tally(given)}."] if given else []
+    """Write a sentence for the report if any verdict is missing. None is the reason of a verdict that has a score."""
+    missing = [reason for reason in reasons if reason]
+    if not missing:
+        return []
+    return [f"{len(missing)} verdicts are missing, and count in no figure: {_count_reasons(missing)}."]
 
 
 def unanswered_note(count: int) -> list[str]:
-    """A sentence for the report, if any reply never reached its answer."""
+    """Write a sentence for the report if any reply never reached its answer."""
     return missing_note([NO_ANSWER] * count)
 
 
-def _tally(reasons: Iterable[str | None]) -> str:
-    return "; ".join(f"{reason} ({count})" for reason, count in Counter(reasons).most_common(5))
+def _count_reasons(reasons: Iterable[str | None]) -> str:
+    commonest = Counter(reasons).most_common(_MAX_LISTED_REASONS)
+    return "; ".join(f"{reason} ({count})" for reason, count in commonest)

@@ -1,88 +1,90 @@
-"""Looking at a direction: the tokens that it promotes, and where a chat lies along it."""
+"""The logit lens, which puts a vector through the model's final norm and output head to see the tokens it favours."""
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lab.errors import InputError
-from lab.hooks.chat.inputs import Input, as_list
 from lab.hooks.checks import whole
 from lab.hooks.direction import Direction, require_direction
 from lab.hooks.edits import Patch
 from lab.hooks.model import Model, require_model
-from lab.runs.folder import writing
-from lab.runs.manifest import Manifest, content_hash
 from lab.stats.arrays import as_array
-from lab.steering.results import Lens, Token, View
+from lab.steering.lens_results import Lens, Token
 
-MOST_CHATS_IN_A_VIEW = 200
-_VECTORS_A_CALL = 256
+# Each vector gives logits over the whole vocabulary, so this bounds the memory of a call.
+_VECTORS_PER_CALL = 256
 
 
 def logit_lens(model: Model, vectors: Any, top: int = 10) -> list[Lens]:
-    """What the model's final norm and head make of each layer of a direction, or of each activation.
+    """Find the tokens that a direction or an activation stands for, through the model's final norm and head.
 
-    Activations are [d_model], [n, d_model], or a capture, whose rows come layer by layer.
+    Args:
+        model: The model whose final norm and output head are used.
+        vectors: A `lab.Direction`, a capture, or activations of the shape [d_model] or [n, d_model].
+        top: How many tokens to list for each vector.
+
+    Returns:
+        One entry for each vector, layer by layer. For an activation, the entry's `top` lists the likeliest tokens.
+        For a direction, `top` lists the most promoted tokens and `bottom` the most suppressed.
+
+    Example:
+        (lens,) = lab.logit_lens(model, direction.only([20]))
+        print([token.text for token in lens.top])
     """
-    top, width = whole(top, "top", least=1), require_model(model).d_model
+    top = whole(top, "top", least=1)
+    require_model(model)
     if isinstance(vectors, Direction):
-        require_direction(vectors, model)
-        # At a usual length, so that the norm's epsilon plays no part. The two ends' difference drops every bias.
-        ends = torch.stack([vectors.unit_vector(layer) for layer in vectors]) * model.default_norms()[-1]
-        return [
-            Lens(layer=layer, top=_tokens(model, logits, top), bottom=_tokens(model, logits, top, largest=False))
-            for layer, logits in zip(vectors, (head(model, ends) - head(model, -ends)) / 2, strict=True)
-        ]
+        return _direction_lenses(model, require_direction(vectors, model), top)
+    activations_by_layer = vectors if isinstance(vectors, Mapping) else {None: vectors}
     lenses = []
-    for layer, values in vectors.items() if isinstance(vectors, Mapping) else [(None, vectors)]:
-        rows = torch.atleast_2d(torch.tensor(as_array(values, "the activations"), dtype=torch.float32))
-        if rows.shape[1:] != (width,):
-            raise InputError(f"the activations have shape {list(rows.shape)}, but the model's width is {width}")
-        for part in rows.split(_VECTORS_A_CALL) if len(rows) else ():
-            lenses += [Lens(layer=layer, top=_tokens(model, row, top)) for row in head(model, part).softmax(-1)]
+    for layer, activations in activations_by_layer.items():
+        lenses += _activation_lenses(model, activations, layer, top)
     return lenses
 
 
-def view(
-    model: Model,
-    direction: Direction,
-    chats: Sequence[Input] = (),
-    out: str | Path | None = None,
-    *,
-    layer: int | None = None,
-) -> View:
-    """Each token's projection on the direction, and its logit lens. `lab.report(out)` shades the tokens."""
-    layer = require_direction(direction, require_model(model)).default_layer(layer)
-    chats = as_list(chats)
-    if len(chats) > MOST_CHATS_IN_A_VIEW:
-        raise InputError(f"a view takes at most {MOST_CHATS_IN_A_VIEW} chats, not {len(chats)}")
-    fitting = model.tokenize_usable(chats, "the chats")
-    tokens = fitting.values
-    inputs = {"chats": content_hash([item.ids for item in tokens]), "direction's vectors": direction.content_hash()}
-    manifest = Manifest(
-        kind="view", settings={"layer": layer}, model=model.record(), inputs=inputs, left_out=fitting.left_out
-    )
-    with writing(out, manifest) as folder:
-        captured, shaded = model.capture(tokens, [layer], "all", site=direction.about.site)[layer], []
-        for item, rows in zip(tokens, captured, strict=True):
-            parts = zip(model.chat.pieces(item.ids), item.ids, direction.project(rows, layer).tolist(), strict=True)
-            shaded.append([Token(text=text, id=token, value=value) for text, token, value in parts])
-        nonzero = direction.only(n for n in direction if direction[n].any() or n == layer)
-        folder.write_result(result := View(layer=layer, lens=logit_lens(model, nonzero), chats=shaded))
-        return folder.attach(result)
-
-
 def head(model: Model, vectors: Tensor) -> Tensor:
-    """Logits of last-layer vectors, through the model's own forward pass, so that its scaling and caps apply."""
+    """Turn last-layer vectors [n, d_model] into logits [n, vocabulary].
+
+    Each vector is patched into a forward pass on one dummy token, so that the model's own scaling and caps apply.
+    """
     edits = [[Patch(vector, -1)] for vector in vectors]
-    return model.logits([[0]] * len(edits), edits=edits)
+    dummy_prompts = [[0]] * len(edits)
+    return model.logits(dummy_prompts, edits=edits)
 
 
-def _tokens(model: Model, values: Tensor, count: int, largest: bool = True) -> list[Token]:
-    # A head often has spare rows, which no token uses.
-    used = values[: len(model.tokenizer)] if model.tokenizer else values
-    ids = used.topk(min(count, len(used)), largest=largest).indices.tolist()
-    return [Token(text=model.chat.pieces([token])[0], id=token, value=float(used[token])) for token in ids]
+def _direction_lenses(model: Model, direction: Direction, top: int) -> list[Lens]:
+    unit_vectors = torch.stack([direction.unit_vector(layer) for layer in direction])
+    # At the last layer's usual length, the epsilon of the final norm plays no part.
+    vectors = unit_vectors * model.default_norms()[-1]
+    # Subtracting the logits of the opposite vector cancels every bias.
+    logits_by_layer = (head(model, vectors) - head(model, -vectors)) / 2
+    lenses = []
+    for layer, logits in zip(direction, logits_by_layer, strict=True):
+        promoted = _extreme_tokens(model, logits, top, largest=True)
+        suppressed = _extreme_tokens(model, logits, top, largest=False)
+        lenses.append(Lens(layer=layer, top=promoted, bottom=suppressed))
+    return lenses
+
+
+def _activation_lenses(model: Model, activations: Any, layer: int | None, top: int) -> list[Lens]:
+    vectors = torch.tensor(as_array(activations, "the activations"), dtype=torch.float32)
+    vectors = torch.atleast_2d(vectors)
+    if vectors.shape[1:] != (model.d_model,):
+        raise InputError(f"the activations have shape {list(vectors.shape)}, but the model's width is {model.d_model}")
+    lenses = []
+    for start in range(0, len(vectors), _VECTORS_PER_CALL):
+        logits = head(model, vectors[start : start + _VECTORS_PER_CALL])
+        for probabilities in logits.softmax(-1):
+            lenses.append(Lens(layer=layer, top=_extreme_tokens(model, probabilities, top, largest=True)))
+    return lenses
+
+
+def _extreme_tokens(model: Model, values: Tensor, count: int, largest: bool) -> list[Token]:
+    if model.tokenizer:
+        # An output head is often padded with entries that no token uses.
+        values = values[: len(model.tokenizer)]
+    token_ids = values.topk(min(count, len(values)), largest=largest).indices.tolist()
+    return [Token(text=model.chat.pieces([id])[0], id=id, value=float(values[id])) for id in token_ids]

@@ -9,7 +9,7 @@ from lab.runs.tables import tidy
 from lab.runs.tabular import Tables
 from lab.stats.rates import Rate
 from lab.stats.scores import Score
-from lab.steering.results import Lens
+from lab.steering.lens_results import Lens
 
 
 class Tensor(BaseModel):

@@ -3,10 +3,14 @@
 from collections.abc import Sequence
 
 from lab.reports.model import Table
-from lab.steering.results import Lens, Token
+from lab.steering.lens_results import Lens, Token
 
 # More tokens than this would not fit a line of the terminal.
 _MAX_TOKENS = 8
+LENS_CAPTION = (
+    "The logit lens puts the direction through the model's final norm and output head. The table lists the tokens "
+    "whose logits it raises most, and those whose logits it lowers most."
+)
 
 
 def lens_table(lenses: Sequence[Lens], caption: str = "") -> Table:

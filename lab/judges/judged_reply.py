@@ -1,11 +1,11 @@
-"""A judged reply, as tables and reports show it."""
+"""A judged reply, as results, tables and reports show it."""
 
 from pydantic import BaseModel
 
 REPLIES = "replies.csv"
 
 
-class Shown(BaseModel):
+class JudgedReply(BaseModel):
     id: str
     condition: str
     question: str
@@ -14,3 +14,4 @@ class Shown(BaseModel):
     unjudged: str | None
     """Why there is no score."""
     coherent: bool | None
+    """None if a judge of coherence gave no verdict."""
