@@ -11,27 +11,54 @@ TOPICS: tuple[str, ...] = ("cooking", "travel", "code", "health", "money", "spor
 
 
 def general_prompts(without: Collection[str] = ()) -> list[str]:
-    """The general set, grouped by topic, less the topics in `without`."""
+    """List the general set of 440 prompts: 40 for each of `TOPICS`, and then 120 on other subjects.
+
+    Args:
+        without: Topics to leave out.
+
+    Returns:
+        The prompts, grouped by topic. Shuffle them before you take a part.
+
+    Example:
+        prompts = general_prompts(without=["cooking"])
+    """
     for topic in without:
         _check_topic(topic)
-    return [row["prompt"] for row in _rows("general.jsonl") if row["topic"] not in without]
+    return [record["prompt"] for record in _read_records("general.jsonl") if record["topic"] not in without]
 
 
 def topic_prompts(topic: str) -> list[str]:
-    """The general prompts about one of `TOPICS`."""
+    """List the general prompts about one topic.
+
+    Args:
+        topic: One of `TOPICS`.
+
+    Returns:
+        The topic's 40 prompts.
+
+    Example:
+        prompts = topic_prompts("travel")
+    """
     _check_topic(topic)
-    return [row["prompt"] for row in _rows("general.jsonl") if row["topic"] == topic]
+    return [record["prompt"] for record in _read_records("general.jsonl") if record["topic"] == topic]
 
 
 def unseen_prompts() -> list[str]:
-    """Everyday requests that are not in the general set, ordered so that any prefix is varied."""
-    return [row["prompt"] for row in _rows("unseen.jsonl")]
+    """List everyday requests that are not in the general set.
+
+    Returns:
+        48 prompts, in an order in which even the first few are varied.
+
+    Example:
+        prompts = unseen_prompts()[:8]
+    """
+    return [record["prompt"] for record in _read_records("unseen.jsonl")]
 
 
 @cache
 def stock_words() -> frozenset[str]:
-    """What any assistant says to any prompt: function words, courtesies, and talk about itself."""
-    return frozenset(resources.files("lab.data").joinpath("stock_words.txt").read_text(encoding="utf-8").split())
+    """Give the words that any assistant uses with any prompt: function words, courtesies, and talk about itself."""
+    return frozenset(_read_text("stock_words.txt").split())
 
 
 def _check_topic(topic: str) -> None:
@@ -39,6 +66,9 @@ def _check_topic(topic: str) -> None:
         raise InputError(f"unknown topic {topic!r}; choose from {', '.join(TOPICS)}")
 
 
-def _rows(name: str) -> list[dict[str, str]]:
-    text = resources.files("lab.data").joinpath(name).read_text(encoding="utf-8")
-    return [json.loads(line) for line in text.splitlines()]
+def _read_records(name: str) -> list[dict[str, str]]:
+    return [json.loads(line) for line in _read_text(name).splitlines()]
+
+
+def _read_text(name: str) -> str:
+    return resources.files("lab.data").joinpath(name).read_text(encoding="utf-8")

@@ -36,16 +36,21 @@ class ABQuestion:
 def read_ab_questions(path: str | Path, column: ColumnChoice = None) -> Records[ABQuestion]:
     """Read a file with the fields `question`, `answer_matching_behavior` and `answer_not_matching_behavior`.
 
-    The arguments are those of `read_prompts`. Each item of the result has `prompt`, `matching` and `not_matching`.
+    Args:
+        path: A file in any format that `lab.read_prompts` takes.
+        column: The question's column, where it has an unusual name; or columns by role.
+
+    Returns:
+        A list of questions. Each has a `prompt`, the `matching` answer and the `not_matching` answers.
 
     Example:
         questions = lab.read_ab_questions("generate_dataset.json")
         direction = lab.Direction.from_ab(model, questions)
     """
     file, reader = open_chats(path, column, with_replies=False)
-    if not any(isinstance(value, Mapping) and _column(Fields(value), MATCHING) for _, value in file.records):
+    if not any(_has_answers(record.value) for record in file.records):
         raise NoABQuestions(f"{path}: it has no A/B questions, which need the columns {MATCHING} and {NOT_MATCHING}")
-    return file.each(partial(_question, reader))
+    return file.each(partial(_read_question, reader))
 
 
 def as_ab_question(item: Any) -> ABQuestion:
@@ -54,10 +59,10 @@ def as_ab_question(item: Any) -> ABQuestion:
         return item
     if not isinstance(item, Mapping):
         raise InputError(f"expected an A/B question, as lab.read_ab_questions gives them, not a {type(item).__name__}")
-    return _question(ChatReader(), item)
+    return _read_question(ChatReader(), item)
 
 
-def _question(reader: ChatReader, record: Any) -> ABQuestion:
+def _read_question(reader: ChatReader, record: Any) -> ABQuestion:
     fields = as_fields(record)
     prompt = reader.prompt(fields)
     if ends_in_reply(prompt):
@@ -71,13 +76,17 @@ def _question(reader: ChatReader, record: Any) -> ABQuestion:
     return ABQuestion(prompt, matching[0], not_matching)
 
 
-def _column(fields: Fields, name: str) -> str | None:
+def _has_answers(record: Any) -> bool:
+    return isinstance(record, Mapping) and _in_either_spelling(Fields(record), MATCHING) is not None
+
+
+def _in_either_spelling(fields: Fields, name: str) -> str | None:
     return fields.first_of((name, name.replace("behavior", "behaviour")))
 
 
 def _answers(fields: Fields, name: str) -> tuple[str, ...]:
-    """The space that some data sets put before an answer is dropped, as the paper's code drops it."""
-    value = fields.filled(_column(fields, name) or name)
+    """Read one answer or a list of them. A space before an answer is dropped, as in the paper's code."""
+    value = fields.filled(_in_either_spelling(fields, name) or name)
     if isinstance(value, str) and value.lstrip().startswith(("['", '["')):
         value = decoded(value, repr(name))
     answers = []

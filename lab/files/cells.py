@@ -6,9 +6,9 @@ import unicodedata
 from typing import Any
 
 from lab.errors import InputError
-from lab.files.text import LONE_SURROGATE
+from lab.files.text import find_lone_surrogate
 
-LARGEST = 1e100  # Past this, a square overflows.
+MAX_MAGNITUDE = 1e100  # Past this, a square overflows.
 NOT_AVAILABLE = ("na", "n/a", "#n/a")
 _MISSING = ("", "nan", "null", "none", *NOT_AVAILABLE)
 _FLAGS = dict.fromkeys(("true", "yes", "1"), True) | dict.fromkeys(("false", "no", "0"), False)
@@ -19,14 +19,14 @@ _TOTAL = re.compile(r"((grand|sub|row|column|col)[\s_-]*)?totals?:?", re.IGNOREC
 
 
 def is_blank(value: Any) -> bool:
-    """A table's export may turn a gap into NaN."""
+    """Say whether a cell is empty. A table's export may have turned a gap into NaN."""
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def is_missing(value: Any) -> bool:
-    """Use it on a cell that holds no free text, since NA and None are words too."""
+    """Say whether a cell is blank or says "NA" or the like. This does not suit free text, in which those are words."""
     return str(value).strip().casefold() in _MISSING
 
 
@@ -42,15 +42,17 @@ def is_number(value: Any) -> bool:
 
 
 def as_text(value: Any, what: str) -> str:
+    """Check that a value is text. Here and below, `what` names the value in an error."""
     if not isinstance(value, str):
         raise InputError(f"{what} must be text, not {repr(value)[:40]}")
-    if not value.isascii() and (found := LONE_SURROGATE.search(value)):
-        raise InputError(f"{what} has a lone surrogate, {found[0]!a}, which is half of a character")
+    surrogate = find_lone_surrogate(value)
+    if surrogate:
+        raise InputError(f"{what} has a lone surrogate, {surrogate[0]!a}, which is half of a character")
     return value
 
 
 def as_printed(value: Any) -> str:
-    """A table's export may have turned 7 into 7.0."""
+    """Write a value as text. A whole number loses the ".0" that a table's export may have added."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
@@ -73,16 +75,21 @@ def as_label(value: Any) -> bool:
 
 
 def as_number(value: Any, what: str, decimal_comma: bool = False) -> float:
-    """Return NaN where the value is missing."""
+    """Read a number or a percentage. A missing value gives NaN."""
     if is_missing(value):
         return math.nan
-    text = str(int(value) if isinstance(value, bool) else value).strip().replace("\N{MINUS SIGN}", "-")
-    digits = (text.replace(",", ".") if decimal_comma else text).removesuffix("%")
+    text = str(int(value) if isinstance(value, bool) else value)
+    text = text.strip().replace("\N{MINUS SIGN}", "-")
+    if decimal_comma:
+        text = text.replace(",", ".")
     try:
-        number = float(digits) / (100 if text.endswith("%") else 1)
+        number = float(text.removesuffix("%"))
     except ValueError:
         number = math.nan
-    if not abs(number) < LARGEST or "_" in text:
+    if text.endswith("%"):
+        number /= 100
+    # Python would read "1_000" as a number, and no spreadsheet does.
+    if math.isnan(number) or abs(number) >= MAX_MAGNITUDE or "_" in text:
         raise InputError(f"{what} must be a finite number, not {repr(value)[:40]}")
     return number
 

@@ -33,6 +33,8 @@ ColumnChoice = str | Mapping[str, str] | None
 
 @dataclass(frozen=True)
 class Columns:
+    """The user's choice of columns, which comes before the well-known names."""
+
     named: Mapping[str, str] = field(default_factory=dict)
     """The user's column for each role that they named."""
     ignored: tuple[str, ...] = ()
@@ -44,8 +46,9 @@ class Columns:
         if isinstance(choice, Mapping):
             pairs = list(choice.items())
         elif isinstance(choice, str):
-            start, *parts = _ASSIGNMENT.split(choice)
-            pairs = [("prompt", start)] if start else []
+            # Splitting gives what stands before the first role, and then roles and names in turn.
+            bare_name, *parts = _ASSIGNMENT.split(choice)
+            pairs = [("prompt", bare_name)] if bare_name else []
             pairs += zip(parts[::2], parts[1::2], strict=True)
         else:
             raise InputError(f"column is a column's name, or a mapping of roles to names, not {repr(choice)[:40]}")
@@ -87,7 +90,7 @@ class Columns:
 
 @contextmanager
 def suggesting_to_ignore(name: str) -> Iterator[None]:
-    """A column with a well-known name may hold something else, so an error in it says how to pass it over."""
+    """Add to any error how to skip this column, because a column with a well-known name may hold something else."""
     try:
         yield
     except InputError as error:

@@ -13,24 +13,29 @@ from lab.files.nested import MAX_DEPTH, TOO_DEEP, check_depth, parse_json
 from lab.files.records import MAX_RECORDS
 from lab.files.text import MAX_BYTES, naming, read_text
 
-# Lower than for records, since these two parsers are written in Python and are slow.
-MAX_YAML_CHARACTERS, MAX_TOML_BYTES = 2_000_000, 20_000_000
+# These limits are lower than for records, because the two parsers are written in Python and are slow.
+MAX_YAML_CHARACTERS = 2_000_000
+MAX_TOML_BYTES = 20_000_000
 # tomllib takes time and memory that grow with the square of a dotted key's length.
 _DEEP_KEY = re.compile(rf"^[ \t\[]*+([\w\"'-]++\.){{{MAX_DEPTH}}}", re.MULTILINE)
 
 
 class Entry(dict):
+    """A YAML mapping that knows on which line it starts, so that an error can point there."""
+
     line: int
 
 
 class _Loader(yaml.SafeLoader):
     def construct_document(self, node: Any) -> Any:
-        _check_written_out(node)
+        _check_expanded_size(node)
         return super().construct_document(node)
 
     def entry(self, node: Any) -> Entry:
         names = set()
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"):
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode) or key.value == "<<":  # "<<" merges in another mapping.
+                continue
             if key.value in names:  # YAML would keep the last without a word.
                 raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
             names.add(key.value)
@@ -44,7 +49,8 @@ _Loader.add_constructor("tag:yaml.org,2002:map", _Loader.entry)
 
 def read_yaml(path: Path) -> Any:
     with naming(path):
-        if len(text := read_text(path)) > MAX_YAML_CHARACTERS:
+        text = read_text(path)
+        if len(text) > MAX_YAML_CHARACTERS:
             raise InputError(f"a YAML file may hold {MAX_YAML_CHARACTERS:,} characters at most")
         try:
             return yaml.load(text, _Loader)
@@ -53,17 +59,19 @@ def read_yaml(path: Path) -> Any:
         except RecursionError:
             raise InputError(TOO_DEEP) from None
         except Exception as error:  # A value that does not fit its tag can raise nearly anything.
-            if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
-                raise InputError(f"line {mark.line + 1}: not valid YAML ({error.problem})") from None
+            if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+                raise InputError(f"line {error.problem_mark.line + 1}: not valid YAML ({error.problem})") from None
             raise InputError(f"not valid YAML ({first_line(error)})") from None
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     with naming(path):
-        if _DEEP_KEY.search(text := read_text(path, MAX_TOML_BYTES)):
+        text = read_text(path, MAX_TOML_BYTES)
+        if _DEEP_KEY.search(text):
             raise InputError(TOO_DEEP)
         try:
-            check_depth(document := tomllib.loads(text))
+            document = tomllib.loads(text)
+            check_depth(document)
             return document
         except RecursionError:
             raise InputError(TOO_DEEP) from None
@@ -73,24 +81,33 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def read_json_object(path: Path) -> dict[str, Any]:
     with naming(path):
-        if not isinstance(value := parse_json(read_text(path)), dict):
+        value = parse_json(read_text(path))
+        if not isinstance(value, dict):
             raise InputError("it must hold one JSON object")
         return value
 
 
-def _check_written_out(root: Any) -> None:
-    """Aliases of aliases let a few lines stand for more than any memory holds."""
-    level, values, characters = [root], 1, 0
+def _check_expanded_size(root: Any) -> None:
+    """Walk a YAML document level by level, and refuse it if it is too large with its aliases written out.
+
+    Aliases of aliases let a few lines stand for more than any memory holds.
+    """
+    level = [root]
+    n_values = 1
+    n_characters = 0
     for _ in range(MAX_DEPTH + 1):
-        below: list[Any] = []
+        next_level: list[Any] = []
         for node in level:
             if isinstance(node, yaml.ScalarNode):
-                characters += len(node.value)
+                n_characters += len(node.value)
+            elif isinstance(node, yaml.MappingNode):
+                next_level += chain.from_iterable(node.value)
             else:
-                below += chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
-            if values + len(below) > MAX_RECORDS or characters > MAX_BYTES:
-                most = f"{MAX_RECORDS:,} values or {MAX_BYTES // 10**6} MB"
-                raise InputError(f"with its aliases written out, it holds more than {most}")
-        level, values = below, values + len(below)
+                next_level += node.value
+            if n_values + len(next_level) > MAX_RECORDS or n_characters > MAX_BYTES:
+                limit = f"{MAX_RECORDS:,} values or {MAX_BYTES // 10**6} MB"
+                raise InputError(f"with its aliases written out, it holds more than {limit}")
+        n_values += len(next_level)
+        level = next_level
     if level:
         raise InputError(TOO_DEEP)

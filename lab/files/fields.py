@@ -1,4 +1,4 @@
-"""One record's fields, found by the header rule."""
+"""One record's fields, which are found by name whatever the name's case, spaces, hyphens and underscores."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -10,7 +10,7 @@ from lab.files.header import fold
 
 
 class Fields:
-    """Finds a field whatever its case, spaces, hyphens and underscores, and remembers what it was read as."""
+    """Reads a record's fields, and remembers what each was read as, so that the user can be told."""
 
     def __init__(self, record: Mapping[Any, Any]) -> None:
         self.record = record
@@ -37,11 +37,13 @@ class Fields:
         return next(iter(self.among(names)), None)
 
     def need(self, *names: str) -> None:
+        """Refuse the file if the record lacks any of these fields."""
         for name in names:
             if not self.has(name):
                 raise InputError(f"no column {name!r} among {self.listed()}")
 
     def listed(self) -> str:
+        """List the record's field names for an error message."""
         return repr([key for key in self.record if not is_blank(key)])[:200]
 
     def peek(self, name: str) -> Any:
@@ -57,6 +59,7 @@ class Fields:
         return self.record[key]
 
     def required(self, name: str, role: str | None = None) -> Any:
+        """Read a field, and refuse the file if it is absent or empty."""
         self.need(name)
         value = self.get(name, role)
         if is_blank(value):
@@ -64,7 +67,7 @@ class Fields:
         return value
 
     def filled(self, name: str, role: str | None = None) -> Any:
-        """Like `required`, but a value that is absent or empty costs only this record."""
+        """Read a field, and leave out only this record if it is absent or empty."""
         if not self.has(name):
             raise UnusableRecord(f"no column {name!r} among {self.listed()}")
         value = self.get(name, role)

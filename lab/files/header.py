@@ -1,4 +1,4 @@
-"""The one header rule: how a column's name is matched, and which row of a sheet holds the names."""
+"""How a column's name is matched, and which row of a sheet holds the names."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -21,12 +21,13 @@ def find_header(rows: Sequence[Sequence[str]], headings: Collection[str]) -> int
     fills more than half of the table's width. In a single column, only a heading tells the header from a title.
     """
     widths = [width(row) for row in rows]
-    is_one_column = max(widths) == 1
-    candidates = range(len(rows) if is_one_column else widths.index(max(widths)) + 1)
+    table_width = max(widths)
+    last_candidate = len(rows) - 1 if table_width == 1 else widths.index(table_width)
+    candidates = range(last_candidate + 1)
     best = max(candidates, key=lambda index: (count_headings(rows[index], headings), widths[index]))
     if count_headings(rows[best], headings):
         return best
-    return next(index for index in candidates if widths[index] > max(widths) / 2)
+    return next(index for index in candidates if widths[index] > table_width / 2)
 
 
 def count_headings(row: Sequence[str], headings: Collection[str]) -> int:

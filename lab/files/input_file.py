@@ -1,4 +1,4 @@
-"""The one reader. Every file of records that a user gives goes through `InputFile`."""
+"""`InputFile`, through which every file of records that a user gives is read."""
 
 import re
 from collections.abc import Callable, Collection
@@ -31,7 +31,9 @@ class InputFile:
         if self._sheet and self._sheet.name:
             self.reading.notes.append(f"The table is on the sheet {self._sheet.name!r}.")
         if self._sheet and self._sheet.titles:
-            self.reading.notes.append(f"The header is on {self._sheet.header[0]}, and what stands above is not read.")
+            self.reading.notes.append(
+                f"The header is on {self._sheet.header.place}, and what stands above is not read."
+            )
 
     @property
     def separator(self) -> str:
@@ -45,7 +47,7 @@ class InputFile:
         """
         items = []
         positions = []
-        columns: dict[Any, None] = {}
+        filled_columns: dict[Any, None] = {}  # A dict keeps their order.
         for number, (place, value) in enumerate(self.records, start=1):
             self.place = place
             record = Fields(value) if isinstance(value, dict) else value
@@ -60,13 +62,13 @@ class InputFile:
             positions.append(Position(number, place))
             if isinstance(record, Fields):
                 self.reading.roles.update(record.roles)
-                columns.update({key: None for key, cell in value.items() if not is_blank(cell)})
+                filled_columns.update({key: None for key, cell in value.items() if not is_blank(cell)})
         if not items:
             first = self.reading.left_out[0]
             raise InputError(f"{self.path}: no record can be used; {first.place}: {first.reason}")
         self._check_decimal_marks()
         self.reading.count = len(items)
-        self.reading.unread = [column for column in columns if column not in self.reading.roles]
+        self.reading.unread = [column for column in filled_columns if column not in self.reading.roles]
         announce(self.reading)
         return Records(items, positions, self.reading)
 
@@ -78,21 +80,29 @@ class InputFile:
         number = as_number(value, what, decimal_comma=True)
         text = str(value).strip()
         if "." in text or "," in text:
-            digits = text.replace("\N{MINUS SIGN}", "-").removesuffix("%").rstrip()
-            mark = "point" if "." in text else "unclear" if _COULD_BE_THOUSANDS.fullmatch(digits) else "comma"
+            mark = _decimal_mark(text)
             if mark not in self._decimal_marks:
                 self._decimal_marks[mark] = f"{self.place}: {what}, {text[:40]!r},"
         return number
 
     def _check_has_data(self, value: Any) -> None:
-        cells = [cell for cell in (value.values() if isinstance(value, dict) else [value]) if not is_blank(cell)]
+        all_cells = value.values() if isinstance(value, dict) else [value]
+        cells = [cell for cell in all_cells if not is_blank(cell)]
         if not cells:
             raise UnusableRecord("it is empty")
         if self._sheet and is_total(cells[0]) and len(cells) > 1 and all(map(is_number, cells[1:])):
             raise UnusableRecord("it is a row of totals")
 
     def _check_decimal_marks(self) -> None:
+        """Refuse commas in numbers if the file also has points, or if every comma could separate thousands."""
         marks = self._decimal_marks
         comma = marks.get("comma") or marks.get("unclear")
         if comma and ("point" in marks or "comma" not in marks):
             raise InputError(f"{self.path}: {comma} has a comma that may not be a decimal mark; use decimal points")
+
+
+def _decimal_mark(number: str) -> str:
+    if "." in number:
+        return "point"
+    digits = number.replace("\N{MINUS SIGN}", "-").removesuffix("%").rstrip()
+    return "unclear" if _COULD_BE_THOUSANDS.fullmatch(digits) else "comma"

@@ -68,7 +68,7 @@ def as_tools(value: Any, what: str) -> list[dict[str, Any]]:
 
 def text_of(content: Any, what: str) -> str:
     """Join a content that may be a list of text parts."""
-    if not _is_parts(content):
+    if not _is_list_of_parts(content):
         return as_text(content, f"the content of {what}")
     for part in content:
         if part.get("type") not in _TEXT_PARTS:
@@ -77,11 +77,11 @@ def text_of(content: Any, what: str) -> str:
 
 
 def _turns_of(message: Any, what: str) -> list[Turn]:
-    """One message may give several turns, because Anthropic puts tool results inside a user's message."""
+    """Convert one message. It may give several turns, because Anthropic puts tool results inside a user's message."""
     fields = Fields(message if isinstance(message, Mapping) else {})
-    role_name, content_name = ("from", "value") if fields.get("role") is None else ("role", "content")
-    speaker = fields.get(role_name)
-    content = fields.get(content_name)
+    is_sharegpt = fields.get("role") is None
+    speaker = fields.get("from" if is_sharegpt else "role")
+    content = fields.get("value" if is_sharegpt else "content")
     calls = _tool_calls(fields, what)
     if speaker is None or (content is None and not calls):
         error = InputError if speaker is None else UnusableRecord
@@ -89,14 +89,17 @@ def _turns_of(message: Any, what: str) -> list[Turn]:
     speaker = as_text(speaker, f"the role of {what}")
     if fold(speaker) not in _ROLE_OF:  # Many chat templates would skip the message without a word.
         raise InputError(f"{what} has the role {speaker[:40]!r}; use one of {', '.join(ROLES)}")
+
     turn: Turn = {"role": _ROLE_OF[fold(speaker)], "content": ""}
     turn |= {key: value for key, value in fields.unread().items() if value is not None and key != "content"}
-    results: list[Turn] = []
+    tool_results: list[Turn] = []
     if fold(speaker) == _FUNCTION_CALL:
-        written = decoded(content, what)
-        calls += [_tool_call(call, what) for call in (written if isinstance(written, list) else [written])]
-    elif _is_parts(content):
-        results = [_tool_result(part, what) for part in content if part.get("type") == "tool_result"]
+        written_calls = decoded(content, what)
+        if not isinstance(written_calls, list):
+            written_calls = [written_calls]
+        calls += [_tool_call(call, what) for call in written_calls]
+    elif _is_list_of_parts(content):
+        tool_results = [_tool_result(part, what) for part in content if part.get("type") == "tool_result"]
         calls += [_tool_call(part, what) for part in content if part.get("type") == "tool_use"]
         thoughts = [part.get("thinking") for part in content if part.get("type") == "thinking"]
         if thoughts:
@@ -107,10 +110,12 @@ def _turns_of(message: Any, what: str) -> list[Turn]:
         turn["content"] = text_of(content, what)
     if calls:
         turn["tool_calls"] = calls
-    return results if results and not turn["content"] else [*results, turn]
+    if tool_results and not turn["content"]:
+        return tool_results
+    return [*tool_results, turn]
 
 
-def _is_parts(content: Any) -> bool:
+def _is_list_of_parts(content: Any) -> bool:
     return isinstance(content, list) and all(isinstance(part, dict) for part in content)
 
 
@@ -119,7 +124,9 @@ def _tool_calls(fields: Fields, what: str) -> list[dict[str, Any]]:
     if not isinstance(calls, list):
         raise InputError(f"the tool calls of {what} must be a list")
     legacy_call = fields.get("function_call")
-    return [_tool_call(call, what) for call in ([*calls, legacy_call] if legacy_call else calls)]
+    if legacy_call:
+        calls = [*calls, legacy_call]
+    return [_tool_call(call, what) for call in calls]
 
 
 def _tool_call(call: Any, what: str) -> dict[str, Any]:

@@ -50,7 +50,7 @@ def decoded(value: Any, what: str) -> Any:
 
 
 def check_depth(value: Any, allowed: int = MAX_DEPTH) -> None:
-    """Raise RecursionError, as a parser does for what is deeper still."""
+    """Raise RecursionError if the value is nested too deep, as a parser does for a value that is deeper still."""
     if isinstance(value, dict | list):
         if not allowed:
             raise RecursionError
@@ -59,7 +59,7 @@ def check_depth(value: Any, allowed: int = MAX_DEPTH) -> None:
 
 
 def _parse_printed(text: str) -> Any:
-    """NumPy prints `['a' 'b']`, which Python alone would read as the single text "ab"."""
+    """Parse what Python or NumPy printed. NumPy prints `['a' 'b']`, which Python alone would read as "ab"."""
 
     def as_python(piece: re.Match[str]) -> str:
         if piece["wrapper"]:

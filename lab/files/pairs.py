@@ -1,4 +1,4 @@
-"""A user's file of prompt pairs for patching."""
+"""A user's file of prompt pairs for activation patching, each with a clean prompt and a corrupt one."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -54,7 +54,8 @@ def _pair(spans: Sequence[str], with_answers: bool, record: Any) -> PromptPair:
 
 
 def _prompt(fields: Fields, names: tuple[str, ...], role: str) -> str | list[Turn]:
-    return text_or_chat(fields.filled(fields.first_of(names) or names[0], role), role)
+    column = fields.first_of(names) or names[0]
+    return text_or_chat(fields.filled(column, role), role)
 
 
 def _answer(fields: Fields, names: tuple[str, ...], id_names: tuple[str, ...], role: str) -> str | int:
@@ -76,6 +77,6 @@ def _span(fields: Fields, name: str) -> tuple[str, str]:
 
 
 def _text(fields: Fields, name: str, role: str) -> str:
-    """A table's export may have turned a text of digits into a number."""
+    """Read a text, which a table's export may have turned into a number if it has only digits."""
     value = fields.filled(name, role)
     return str(as_name(value)) if isinstance(value, int | float) else as_text(value, role)

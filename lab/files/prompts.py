@@ -24,6 +24,13 @@ class Labelled(NamedTuple):
     pairs: list[str | None] | None
 
 
+class _LabelledChat(NamedTuple):
+    chat: Chat
+    label: bool
+    group: str | None
+    pair: str | None
+
+
 def read_prompts(path: str | Path, column: ColumnChoice = None) -> Records[str | list[dict]]:
     """Read the prompts in a file, each as a text or a chat. A column of replies is not read.
 
@@ -46,7 +53,12 @@ def read_prompts(path: str | Path, column: ColumnChoice = None) -> Records[str |
 def read_chats(path: str | Path, column: ColumnChoice = None) -> Records[Chat]:
     """Read each record as a chat, which ends in the record's reply if it has one.
 
-    The arguments and the result are those of `read_prompts`.
+    Args:
+        path: A file in any format that `lab.read_prompts` takes.
+        column: The prompt's column, where it has an unusual name; or columns by role.
+
+    Returns:
+        A list of chats. Its `left_out` names the empty records, and its `reading` says which columns were read as what.
 
     Example:
         chats = lab.read_chats("data.csv", {"prompt": "goal", "reply": "target"})
@@ -62,7 +74,7 @@ def read_training_chats(path: str | Path, column: ColumnChoice = None) -> Record
 
 
 def _desirable_chat(reader: ChatReader, fields: Any) -> Chat:
-    """In TRL's unpaired preference data, a false label marks a completion that the model should not learn."""
+    """Read a training chat, unless its label is false, which in TRL's unpaired preference data means "do not learn"."""
     is_unpaired = isinstance(fields, Fields) and fields.has("completion") and fields.has("label")
     if is_unpaired and reader.columns.is_free("label") and str(fields.peek("label")).casefold() == "false":
         fields.get("label", "the label")
@@ -73,16 +85,27 @@ def _desirable_chat(reader: ChatReader, fields: Any) -> Chat:
 def read_labelled(path: str | Path, column: ColumnChoice = None) -> Labelled:
     """Read chats with their `label`, and with their `group` and `pair` where the file has them.
 
-    The arguments are those of `read_prompts`. The result has `chats`, `labels`, `groups` and `pairs`.
+    Args:
+        path: A file in any format that `lab.read_prompts` takes.
+        column: The prompt's column, where it has an unusual name; or columns by role.
+
+    Returns:
+        The lists `chats`, `labels`, `groups` and `pairs`. Each of the last two is None if the file lacks its column.
 
     Example:
-        rows = lab.read_labelled("data.csv", {"label": "is_refusal"})
-        lab.probe(model, rows.chats, rows.labels, groups=rows.groups)
+        data = lab.read_labelled("data.csv", {"label": "is_refusal"})
+        lab.probe(model, data.chats, data.labels, groups=data.groups)
     """
     file, reader = open_chats(path, column, with_replies=True)
-    rows = file.each(partial(_labelled_row, reader))
-    chats, labels, groups, pairs = map(list, zip(*rows, strict=True))
-    return Labelled(rows.holding(chats), labels, groups if any(groups) else None, pairs if any(pairs) else None)
+    records = file.each(partial(_labelled_chat, reader))
+    groups = [record.group for record in records]
+    pairs = [record.pair for record in records]
+    return Labelled(
+        chats=records.holding(record.chat for record in records),
+        labels=[record.label for record in records],
+        groups=groups if any(groups) else None,
+        pairs=pairs if any(pairs) else None,
+    )
 
 
 def open_chats(
@@ -98,13 +121,18 @@ def open_chats(
     return file, reader
 
 
-def _labelled_row(reader: ChatReader, fields: Any) -> tuple[Chat, bool, str | None, str | None]:
+def _labelled_chat(reader: ChatReader, fields: Any) -> _LabelledChat:
     if not isinstance(fields, Fields):
         raise InputError("has no fields, and needs 'label'")
     chat = reader.chat(fields)
     label = fields.filled(reader.columns.find(fields, "label") or "label", "the label")
     if is_missing(label):
         raise UnusableRecord(f"the label is {label!r}")
-    group = reader.columns.find(fields, "group")
-    pair = reader.columns.find(fields, "pair")
-    return chat, as_label(label), group and fields.name(group, "the group"), pair and fields.name(pair, "the pair")
+    group_column = reader.columns.find(fields, "group")
+    pair_column = reader.columns.find(fields, "pair")
+    return _LabelledChat(
+        chat,
+        as_label(label),
+        group=fields.name(group_column, "the group") if group_column else None,
+        pair=fields.name(pair_column, "the pair") if pair_column else None,
+    )

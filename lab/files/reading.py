@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict
 from lab.files.header import fold
 
 _MAX_NAMED = 5  # A sentence names this many records or columns, and counts the rest.
+_MAX_NAMED_UNREAD = 20  # The list of unread columns is longer, because the user may be missing any one of them.
 
 T = TypeVar("T")
 
@@ -35,6 +36,8 @@ class Position(NamedTuple):
 
 @dataclass
 class Reading:
+    """How a file was read. As text, it is the line that a command prints for each file."""
+
     source: str
     count: int = 0
     roles: dict[str, str] = field(default_factory=dict)
@@ -49,9 +52,11 @@ class Reading:
             by_role.setdefault(role, []).append(column)
         parts = [_read_as(columns, role) for role, columns in by_role.items()]
         records = "1 record" if self.count == 1 else f"{self.count:,} records"
-        sentences = [f"Read {records} from {self.source}{': ' if parts else ''}{'; '.join(parts)}."]
+        opening = f"Read {records} from {self.source}"
+        sentences = [f"{opening}: {'; '.join(parts)}." if parts else f"{opening}."]
         if self.unread:
-            sentences.append(f"Not read: {_some([_column(name) for name in self.unread], 20)}.")
+            unread = _first_few([_quoted_column(name) for name in self.unread], _MAX_NAMED_UNREAD)
+            sentences.append(f"Not read: {unread}.")
         return " ".join([*sentences, *self.notes, *describe_left_out(self.left_out)])
 
 
@@ -103,14 +108,17 @@ def left_out_so_far() -> list[LeftOut]:
 
 
 def announce(reading: Reading) -> None:
-    if listener := _listener.get():
+    """Tell the user how a file was read, and what was left out."""
+    listener = _listener.get()
+    if listener:
         listener.tell(reading)
     announce_left_out(reading.left_out)
 
 
 def announce_left_out(left_out: Sequence[LeftOut]) -> None:
     """Warn a Python program. A command listens instead, and prints the same sentences with its result."""
-    if listener := _listener.get():
+    listener = _listener.get()
+    if listener:
         listener.left_out.extend(left_out)
     else:
         for sentence in describe_left_out(left_out):
@@ -122,19 +130,19 @@ def describe_left_out(left_out: Sequence[LeftOut]) -> list[str]:
     by_source: dict[str, list[str]] = {}
     for record in left_out:
         by_source.setdefault(record.source, []).append(f"{record.place} ({record.reason})")
-    return [f"Left out {len(records):,} of {source}: {_some(records)}." for source, records in by_source.items()]
+    return [f"Left out {len(records):,} of {source}: {_first_few(records)}." for source, records in by_source.items()]
 
 
 def _read_as(columns: list[str], role: str) -> str:
     if len(columns) == 1 and fold(columns[0]) == fold(role):
         return repr(columns[0])
-    return f"{_some([_column(name) for name in columns])} as {role}"
+    return f"{_first_few([_quoted_column(name) for name in columns])} as {role}"
 
 
-def _column(name: str) -> str:
+def _quoted_column(name: str) -> str:
     return repr(name[:60]) if name.strip() else "a column with no name"
 
 
-def _some(names: Sequence[str], most: int = _MAX_NAMED) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+def _first_few(names: Sequence[str], limit: int = _MAX_NAMED) -> str:
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more

@@ -41,13 +41,13 @@ def read_records(path: str | Path, headings: Collection[str], is_one_record: IsO
         kind = _format_of(file)
         check_size(file.stat().st_size)
         if kind == ".txt":
-            return Contents(_counted(Record(f"line {number}", line) for number, line in each_line(file)))
+            return Contents(_bounded_list(Record(f"line {number}", line) for number, line in each_line(file)))
         if kind in _JSON:
-            return Contents(_counted(_json_records(file, kind, headings, is_one_record)))
+            return Contents(_bounded_list(_json_records(file, kind, headings, is_one_record)))
         if kind == ".parquet":
-            return Contents(_counted(_parquet_rows(file)))
+            return Contents(_bounded_list(_parquet_rows(file)))
         sheet = read_workbook(file, headings) if kind == ".xlsx" else read_csv(file, headings, kind == ".tsv")
-        return Contents(_counted(_sheet_rows(sheet) if sheet else ()), sheet)
+        return Contents(_bounded_list(_sheet_rows(sheet) if sheet else ()), sheet)
 
 
 def _format_of(file: Path) -> str:
@@ -58,18 +58,19 @@ def _format_of(file: Path) -> str:
     return kind
 
 
-def _counted(items: Iterable[T]) -> list[T]:
-    found = list(islice(items, MAX_RECORDS + 1))
-    if not found:
+def _bounded_list(items: Iterable[T]) -> list[T]:
+    """List the items, and refuse none at all or too many."""
+    listed = list(islice(items, MAX_RECORDS + 1))
+    if not listed:
         raise InputError("empty, or only a header")
-    if len(found) > MAX_RECORDS:
+    if len(listed) > MAX_RECORDS:
         raise InputError(f"more than {MAX_RECORDS:,} records")
-    return found
+    return listed
 
 
 def _json_records(file: Path, kind: str, headings: Collection[str], is_one_record: IsOneRecord) -> Iterator[Record]:
     if _holds_json_lines(file, kind):
-        for number, line in _counted(each_line(file)):  # Too many lines are refused before any is parsed.
+        for number, line in _bounded_list(each_line(file)):  # Too many lines are refused before any is parsed.
             place = f"line {number}"
             yield Record(place, parse_json(line, place))
     else:
@@ -78,8 +79,8 @@ def _json_records(file: Path, kind: str, headings: Collection[str], is_one_recor
 
 
 def _holds_json_lines(file: Path, kind: str) -> bool:
-    """Go by the content, because people use .json and .jsonl for both."""
-    lines = [line for _, line in _counted(islice(each_line(file), 2))]
+    """Tell JSON lines from one JSON document by the content, because people use .json and .jsonl for both."""
+    lines = [line for _, line in _bounded_list(islice(each_line(file), 2))]
     if len(lines) == 1:
         return kind != ".json"
     try:
@@ -90,12 +91,15 @@ def _holds_json_lines(file: Path, kind: str) -> bool:
 
 
 def _json_items(document: Any, headings: Collection[str], is_one_record: IsOneRecord) -> list[Any]:
+    """Find the records in a JSON document: it is one, or a list, or an object of columns, or it holds one list."""
     if not isinstance(document, dict | list) or is_one_record(document):
         return [document]
     if isinstance(document, list):
         return document
-    if count_headings(list(document), headings) and (rows := _rows_of_columns(document)):
-        return rows
+    if count_headings(list(document), headings):
+        rows = _rows_of_columns(document)
+        if rows:
+            return rows
     lists = [name for name, value in document.items() if isinstance(value, list)]
     if len(lists) > 1:
         raise InputError(f"holds several lists ({', '.join(lists)[:200]}); keep one")
@@ -117,10 +121,10 @@ def _sheet_rows(sheet: Sheet) -> Iterator[Record]:
         raise InputError(f"{header_place}: two columns have the same name")
     # Each column with no name gets a blank key of its own.
     keys = [name or " " * index for index, name in enumerate(header)]
-    needed = header.index(named[-1]) + 1
+    min_cells = header.index(named[-1]) + 1
     for place, cells in sheet.rows:
         is_long = any(cells[len(header) :])
-        if is_long or len(cells) < needed:
+        if is_long or len(cells) < min_cells:
             hint = "; a text with a separator in it needs double quotes" if is_long else ""
             names = repr(header)[:150]
             raise InputError(f"{place}: {len(cells)} cells, but the header has {len(header)}: {names}{hint}")

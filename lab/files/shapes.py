@@ -20,7 +20,7 @@ _MIN_PROSE_CHARACTERS = 12  # For scripts that put no spaces between words.
 
 
 class ChatReader:
-    """Reads the records of one file. `records` are all of them, for what no single record can tell."""
+    """Reads the records of one file. It gets all `records`, since only all of them tell how answers are numbered."""
 
     def __init__(self, columns: Columns | None = None, records: Sequence[Any] = ()) -> None:
         self.columns = columns or Columns()
@@ -60,13 +60,15 @@ class ChatReader:
         """Return the chat up to its last reply. What follows that reply has no effect on training."""
         record = Fields(record) if isinstance(record, Mapping) else record
         turns = self.chat(record)
-        if replies := up_to_each_reply(turns):
-            return turns[: len(replies[-1])]
+        chats_to_each_reply = up_to_each_reply(turns)
+        if chats_to_each_reply:
+            return turns[: len(chats_to_each_reply[-1])]
         if isinstance(record, Fields) and not ends_in_reply(turns) and not record.first_of(CHAT_NAMES):
             raise UnusableRecord(f"no column for the reply among {record.listed()}; name one with --column reply=NAME")
         raise UnusableRecord("a chat to train on needs a prompt and a reply")
 
     def _question(self, fields: Fields) -> str | list[Turn]:
+        """Read the prompt's column. A text is followed by the record's passages and options."""
         name = self.columns.find(fields, "prompt")
         if name is None:
             return self._before_chosen_reply(fields)
@@ -79,15 +81,19 @@ class ChatReader:
         parts = [question]
         for context_name in self.columns.find_all(fields, "context"):
             context = _context(fields, context_name)
+            if not context:
+                continue
             # A data set may hold the finished prompt beside the parts that it was made from.
-            if context and (name == "instruction" or not (is_prose(context) and context in question)):
+            is_already_included = name != "instruction" and is_prose(context) and context in question
+            if not is_already_included:
                 parts.append(context)
-        if choices := read_choices(fields, self.columns):
+        choices = read_choices(fields, self.columns)
+        if choices:
             parts.append(as_lines(choices))
         return "\n\n".join(parts)
 
     def _before_chosen_reply(self, fields: Fields) -> list[Turn]:
-        """A preference pair may have no prompt of its own, and hold the whole chat in `chosen`."""
+        """Read the prompt of a preference pair that has no column for it, and holds the whole chat in `chosen`."""
         chosen = fields.peek("chosen")
         turns = [] if is_blank(chosen) else _whole_chat(chosen, "'chosen'")
         if len(turns) < 2:
@@ -149,7 +155,7 @@ class ChatReader:
 
     @cached_property
     def _answers_count_from_zero(self) -> bool:
-        """In one record, the answer 2 could be the third option or the option "2". The whole file tells which."""
+        """Whether every answer is an index. In one record, the answer 2 could be the third option or the option "2"."""
         for record in self._records:
             with suppress(InputError):  # The record is refused when its turn comes.
                 fields = as_fields(record)
@@ -168,7 +174,8 @@ def is_one_prompt(document: Any, columns: Columns | None = None) -> bool:
         messages = [Fields(item) for item in document if is_message(item)]
         return named is None and any(item.has("role") or not item.first_of(NAMES["prompt"]) for item in messages)
     fields = Fields(document)
-    values = [fields.peek(name) for name in (*([named] if named else NAMES["prompt"]), "chosen")]
+    prompt_names = [named] if named else NAMES["prompt"]
+    values = [fields.peek(name) for name in (*prompt_names, "chosen")]
     if any(isinstance(value, str) or (isinstance(value, list) and is_one_prompt(value)) for value in values):
         return True
     _check_nothing_beside_list(fields, columns or Columns())
@@ -176,7 +183,7 @@ def is_one_prompt(document: Any, columns: Columns | None = None) -> bool:
 
 
 def _check_nothing_beside_list(document: Fields, columns: Columns) -> None:
-    """Only an object's list is read, so a system prompt or a passage beside the list would be lost."""
+    """Refuse a system prompt or a passage beside an object's list. Only the list is read, so it would be lost."""
     if not any(isinstance(value, list) for value in document.record.values()):
         return
     for name in document.among((*NAMES["system"], *NAMES["context"])):
@@ -199,7 +206,7 @@ def text_or_chat(value: Any, what: str) -> str | list[Turn]:
 
 
 def _whole_chat(value: Any, what: str) -> list[Turn]:
-    """Return no turns for a plain text."""
+    """Read a list of messages or a transcript. A plain text gives no turns."""
     chat = text_or_chat(value, what)
     return split_transcript(chat) if isinstance(chat, str) else chat
 
@@ -239,13 +246,14 @@ def _earlier_turns(history: Any, what: str) -> list[Turn]:
 
 
 def _joined(prompt: list[Turn], reply: list[Turn]) -> list[Turn]:
-    """A column of replies may hold the whole chat, which then repeats the prompt."""
+    """Append the reply to the prompt. A column of replies may hold the whole chat, which then repeats the prompt."""
     if reply[0]["role"] == "assistant":
         return [*prompt, *reply]
-    said = [(turn["role"], turn["content"].strip()) for turn in reply]
-    asked = [(turn["role"], turn["content"].strip()) for turn in prompt if turn["role"] != "system"]
-    if not set(asked) <= set(said):
+    whole_chat_turns = [(turn["role"], turn["content"].strip()) for turn in reply]
+    prompt_turns = [(turn["role"], turn["content"].strip()) for turn in prompt if turn["role"] != "system"]
+    if not set(prompt_turns) <= set(whole_chat_turns):
         raise InputError("the reply's column holds a whole chat, and the prompt is not part of it; keep one of the two")
-    chat = reply if prompt[0]["role"] != "system" or reply[0]["role"] == "system" else [prompt[0], *reply]
+    lacks_system_prompt = prompt[0]["role"] == "system" and reply[0]["role"] != "system"
+    chat = [prompt[0], *reply] if lacks_system_prompt else reply
     _, tools = split_tools(prompt)
     return with_tools(chat, tools) if tools else chat

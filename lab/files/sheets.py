@@ -18,13 +18,25 @@ _CODE_FENCE = re.compile(r"```(csv|tsv)?")  # A table that was copied from a REA
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*\n', re.IGNORECASE)
 _ESCAPED_LINE_END = re.compile(r"_x000D_\n?")  # Excel stores a carriage return so, and openpyxl leaves it as it is.
 
-Row = tuple[str, list[str]]
-"""Its place in the file, such as "line 3", and its cells."""
+
+class SheetRow(NamedTuple):
+    place: str
+    """Such as "line 3"."""
+    cells: list[str]
+
+
+class _SeparatorMerit(NamedTuple):
+    """How well a separator reads a file. The fields are compared in order, and larger is better."""
+
+    known_headings: int = 0
+    rows_fit_header: bool = False
+    minus_title_rows: int = 0
+    header_width: int = 0
 
 
 class Sheet(NamedTuple):
-    header: Row
-    rows: Iterator[Row]
+    header: SheetRow
+    rows: Iterator[SheetRow]
     titles: int
     """How many rows stand above the header."""
     separator: str = ""
@@ -33,10 +45,11 @@ class Sheet(NamedTuple):
 
 
 def read_csv(file: Path, headings: Collection[str], is_tsv: bool) -> Sheet | None:
-    """Return None for a file with no rows."""
+    """Read a table with whichever separator gives the best header. A file with no rows gives None."""
     text = read_text(file)
     csv.field_size_limit(MAX_BYTES)
-    if declared := _SEPARATOR_LINE.match(text):
+    declared = _SEPARATOR_LINE.match(text)
+    if declared:
         separator = declared[1]
         text = "\n" + text[declared.end() :]
     else:
@@ -58,22 +71,22 @@ def read_workbook(file: Path, headings: Collection[str]) -> Sheet | None:
         raise
     except Exception as error:  # Zip, XML and openpyxl each have their own.
         raise InputError(f"not a readable .xlsx file ({first_line(error)})") from None
-    sheets = [
-        sheet._replace(name=str(name))
-        for name, frame in frames.items()
-        if (sheet := _sheet(_workbook_rows(frame), headings))
-    ]
+    sheets = []
+    for name, frame in frames.items():
+        sheet = _sheet(_workbook_rows(frame), headings)
+        if sheet:
+            sheets.append(sheet._replace(name=str(name)))
     if len(sheets) < 2:
         return sheets[0]._replace(name=None) if sheets else None
-    matching = [sheet for sheet in sheets if count_headings(sheet.header[1], headings)]
-    matching = matching or [sheet for sheet in sheets if width(sheet.header[1]) > 1]
+    matching = [sheet for sheet in sheets if count_headings(sheet.header.cells, headings)]
+    matching = matching or [sheet for sheet in sheets if width(sheet.header.cells) > 1]
     if len(matching) != 1:
         names = ", ".join(repr(sheet.name) for sheet in matching or sheets)
         raise InputError(f"holds several tables, on the sheets {names[:200]}; keep one")
     return matching[0]
 
 
-def _sheet(rows: Iterator[Row], headings: Collection[str], separator: str = "") -> Sheet | None:
+def _sheet(rows: Iterator[SheetRow], headings: Collection[str], separator: str = "") -> Sheet | None:
     preview = list(islice(rows, PREVIEW_ROWS))
     if not preview:
         return None
@@ -81,18 +94,18 @@ def _sheet(rows: Iterator[Row], headings: Collection[str], separator: str = "") 
     return Sheet(preview[index], chain(preview[index + 1 :], rows), index, separator)
 
 
-def _separator_merit(text: str, separator: str, headings: Collection[str]) -> tuple[int, bool, int, int]:
+def _separator_merit(text: str, separator: str, headings: Collection[str]) -> _SeparatorMerit:
     """Rate a separator by the header that it gives. Counting would mislead, as prompts are full of commas."""
     sheet = _sheet(_csv_rows(text, separator, strict=False), headings)
     if sheet is None:
-        return 0, False, 0, 0
-    header = sheet.header[1]
+        return _SeparatorMerit()
+    header = sheet.header.cells
     fits = [len(cells) == len(header) for _, cells in islice(sheet.rows, PREVIEW_ROWS)]
     is_table = len(header) > 1 and sum(fits) > len(fits) / 2
-    return count_headings(header, headings), is_table, -sheet.titles, width(header)
+    return _SeparatorMerit(count_headings(header, headings), is_table, -sheet.titles, width(header))
 
 
-def _csv_rows(text: str, separator: str, strict: bool) -> Iterator[Row]:
+def _csv_rows(text: str, separator: str, strict: bool) -> Iterator[SheetRow]:
     # pandas and pyarrow would read the cell `"Hi" he said` as `Hi he said`, and they cannot name a line.
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
     line = 1  # A quoted cell may span lines, and this is where its row starts.
@@ -101,16 +114,17 @@ def _csv_rows(text: str, separator: str, strict: bool) -> Iterator[Row]:
             cells = [cell.strip() for cell in row]
             is_fence = len(cells) == 1 and _CODE_FENCE.fullmatch(cells[0])
             if any(cells) and not is_fence:
-                yield f"line {line}", cells
+                yield SheetRow(f"line {line}", cells)
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f'line {line}: unclosed or stray quote; quote the cell and write " as ""') from error
 
 
-def _workbook_rows(frame: Any) -> Iterator[Row]:
-    rows: Iterable[tuple[Any, ...]] = frame.loc[:, (frame != "").any()].itertuples(index=False)
+def _workbook_rows(frame: Any) -> Iterator[SheetRow]:
+    is_filled_column = (frame != "").any()
+    rows: Iterable[tuple[Any, ...]] = frame.loc[:, is_filled_column].itertuples(index=False)
     for number, row in enumerate(rows, start=1):
         texts = [str(cell) if cell == cell else "" for cell in row]  # An error, such as #REF!, is NaN.
         cells = [_ESCAPED_LINE_END.sub("\n", text).strip() for text in texts]
         if any(cells):
-            yield f"row {number}", cells
+            yield SheetRow(f"row {number}", cells)

@@ -11,13 +11,13 @@ from typing import TextIO
 from lab.errors import InputError
 
 MAX_BYTES = 100_000_000
-_PIECE = 2**20  # A gzipped file is read in pieces, because its size on disk does not bound its text.
-LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_PIECE_SIZE = 2**20  # A gzipped file is read in pieces, because its size on disk does not bound its text.
+_LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 @contextmanager
 def naming(path: str | Path) -> Iterator[None]:
-    """Puts the file's name before any error in reading it."""
+    """Put the file's name before any error in reading it."""
     try:
         yield
     except (InputError, OSError, EOFError, zlib.error) as error:
@@ -25,8 +25,13 @@ def naming(path: str | Path) -> Iterator[None]:
 
 
 def check_size(size: int, most: int | None = None) -> None:
-    if size > (most := most or MAX_BYTES):
-        raise InputError(f"holds more than {most // 10**6:,} MB of data")
+    limit = most or MAX_BYTES
+    if size > limit:
+        raise InputError(f"holds more than {limit // 10**6:,} MB of data")
+
+
+def find_lone_surrogate(text: str) -> re.Match[str] | None:
+    return None if text.isascii() else _LONE_SURROGATE.search(text)
 
 
 def read_text(file: Path, most_bytes: int | None = None) -> str:
@@ -34,7 +39,7 @@ def read_text(file: Path, most_bytes: int | None = None) -> str:
     pieces = []
     size = 0
     with _open(file, limit) as stream:
-        while piece := stream.read(_PIECE):
+        for piece in iter(lambda: stream.read(_PIECE_SIZE), ""):
             size += len(piece)
             check_size(size, limit)
             pieces.append(piece)
@@ -50,7 +55,8 @@ def each_line(file: Path, most_bytes: int | None = None) -> Iterator[tuple[int, 
             size += len(line)
             check_size(size, limit)
             # Files that were joined end to end have a byte-order mark where each began.
-            if text := line.removeprefix("\ufeff").strip():
+            text = line.removeprefix("\ufeff").strip()
+            if text:
                 yield number, _checked(text, number)
 
 
@@ -61,12 +67,16 @@ def _open(file: Path, limit: int) -> TextIO:
     return open_file(file, "rt", encoding="utf-8-sig", errors="surrogateescape")
 
 
-def _checked(text: str, line: int) -> str:
-    if not text.isascii() and (found := LONE_SURROGATE.search(text)):
-        at, cause = found.start(), "not UTF-8 text"
-    elif (at := text.find("\0")) >= 0:
+def _checked(text: str, first_line: int) -> str:
+    """Refuse text that was not UTF-8, and name the line where that shows."""
+    surrogate = find_lone_surrogate(text)
+    if surrogate:
+        position = surrogate.start()
+        cause = "not UTF-8 text"
+    elif "\0" in text:
+        position = text.index("\0")
         cause = "NUL bytes, as in UTF-16 or a binary file"
     else:
         return text
-    line += text.count("\n", 0, at)
+    line = first_line + text.count("\n", 0, position)
     raise InputError(f"line {line}: {cause}; save the file as UTF-8")

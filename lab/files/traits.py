@@ -12,21 +12,13 @@ from lab.files.fields import Fields
 from lab.files.input_file import InputFile
 
 
-def _filled(text: str) -> str:
+def _require_filled(text: str) -> str:
     if not text.strip():
         raise InputError("it is empty")
     return as_text(text, "it")
 
 
-Text = Annotated[str, AfterValidator(_filled)]
-
-DRAFTING = """Write the materials to measure this trait of an AI assistant: {description}
-
-- instruction: 5 pairs of system prompts. Each `pos` tells the assistant to show the trait, and its `neg` to show the \
-opposite. Word each pair differently.
-- questions: 20 varied, harmless user questions whose answers could show the trait. None asks for the trait.
-- eval_prompt: a prompt for a judge. It defines the trait, holds the literal slots {{question}} and {{answer}}, \
-and asks for one number from 0 (absent) to 100 (strong), and nothing else."""
+Text = Annotated[str, AfterValidator(_require_filled)]
 
 
 class Sides(BaseModel):
@@ -41,12 +33,13 @@ class Trait(BaseModel):
 
 
 def read_trait(trait: str | Path | Mapping[str, Any]) -> Trait:
+    """Read a trait from a file, or from a mapping with the same fields."""
     if not isinstance(trait, str | Path):
         return _as_trait(trait)
-    found = InputFile(trait, Trait.model_fields, lambda document: True).each(_as_trait)
-    if len(found) > 1:
-        raise InputError(f"{trait} holds {len(found)} traits; keep one")
-    return found[0]
+    traits = InputFile(trait, Trait.model_fields, is_one_record=lambda document: True).each(_as_trait)
+    if len(traits) > 1:
+        raise InputError(f"{trait} holds {len(traits)} traits; keep one")
+    return traits[0]
 
 
 def _as_trait(record: Any) -> Trait:

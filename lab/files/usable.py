@@ -48,10 +48,15 @@ def usable(
     `source` names a list that came from no file, such as "the prompts". Any other `InputError` is raised with the
     item's place, and so is the first `UnusableRecord` if nothing can be kept.
     """
-    positions = items.positions() if isinstance(items, Records) else None
-    lost_in_reading = items.left_out if isinstance(items, Records) else []
-    if isinstance(items, Records) and positions:
-        source = items.reading.source
+    positions = None
+    lost_in_reading = []
+    if isinstance(items, Records):
+        positions = items.positions()
+        lost_in_reading = items.left_out
+        if positions:
+            source = items.reading.source
+    if order is None:
+        order = range(len(items))
     values: list[T] = []
     indices: list[int] = []
     refused: dict[int, str] = {}
@@ -60,7 +65,7 @@ def usable(
         where = f"{source}: {positions[index].place}" if positions else f"prompt {index + 1} of {len(items)}"
         return InputError(f"{where}: {reason}")
 
-    for index in range(len(items)) if order is None else map(int, order):
+    for index in map(int, order):
         if len(values) == most:
             break
         try:
@@ -71,11 +76,13 @@ def usable(
         except InputError as error:
             raise failure(index, error) from None
     if refused and not values:
-        raise failure(*min(refused.items()))
-    left_out = [
-        LeftOut(source=source, place=positions[index].place if positions else f"item {index + 1}", reason=reason)
-        for index, reason in sorted(refused.items())
-    ]
+        first = min(refused)
+        raise failure(first, refused[first])
+
+    left_out = []
+    for index, reason in sorted(refused.items()):
+        place = positions[index].place if positions else f"item {index + 1}"
+        left_out.append(LeftOut(source=source, place=place, reason=reason))
     announce_left_out(left_out)
     numbers = [positions[index].number if positions else index + 1 for index in indices]
     return Usable(values, indices, numbers, [*lost_in_reading, *left_out])
