@@ -1,4 +1,4 @@
-"""The matrix products that remain after all reuse: whole blocks, noise branches and the head, but no attention."""
+"""Counts the matrix products that remain after all reuse. Their time is a floor under any contender's."""
 
 import math
 from collections import defaultdict
@@ -8,13 +8,17 @@ from itertools import pairwise
 import lab
 from experiments.benchmark.machine import Survey
 from experiments.benchmark.works import Row, Work
+from lab.hooks.chat.tokens import common_length
 
 
 def remaining_flops(work: Work, survey: Survey) -> float:
-    entries = sum(map(math.prod, survey.shapes.values())) / survey.depth
-    entries_a_rank = sum(map(sum, survey.shapes.values())) / survey.depth
-    products = float(len(work.rows) * work.new_tokens * survey.width * survey.vocabulary)
+    """Count the blocks' linear layers, the branches of weight noise and the head, but no attention."""
+    weights_per_block = sum(map(math.prod, survey.shapes.values())) / survey.depth
+    noise_weights_per_rank = sum(map(sum, survey.shapes.values())) / survey.depth
+    head_weights = survey.width * survey.vocabulary
+    products = float(len(work.rows) * work.new_tokens * head_weights)
     for block in range(survey.depth):
+        # Rows can share tokens in this block if the same edit, or none, has reached them.
         groups: dict[Hashable, list[Row]] = defaultdict(list)
         for row in work.rows:
             groups[row.edit if _reaches(row, block) else None].append(row)
@@ -22,8 +26,8 @@ def remaining_flops(work: Work, survey: Survey) -> float:
             # The last new token is never fed back.
             tokens = _distinct_tokens(row.ids for row in rows) + len(rows) * max(work.new_tokens - 1, 0)
             rank = edit.rank if isinstance(edit, lab.WeightNoise) else None
-            products += tokens * (entries + (rank or 0) * entries_a_rank)
-    return 2 * products
+            products += tokens * (weights_per_block + (rank or 0) * noise_weights_per_rank)
+    return 2 * products  # Each is a multiplication and an addition.
 
 
 def _reaches(row: Row, block: int) -> bool:
@@ -31,11 +35,6 @@ def _reaches(row: Row, block: int) -> bool:
 
 
 def _distinct_tokens(prompts: Iterable[list[int]]) -> int:
-    """Tokens to compute when a prefix runs once."""
+    """Count the tokens to compute when each prefix runs once."""
     ordered = [(), *sorted(set(map(tuple, prompts)))]
-    return sum(len(ids) - _common_length(before, ids) for before, ids in pairwise(ordered))
-
-
-def _common_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+    return sum(len(ids) - common_length(before, ids) for before, ids in pairwise(ordered))

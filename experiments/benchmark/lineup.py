@@ -1,4 +1,4 @@
-"""Who runs each work, and what ours has to reach."""
+"""Lists the contenders for each work, and the targets that ours has to reach."""
 
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -8,6 +8,8 @@ from experiments.benchmark.setups import Setup
 
 
 class Contender(NamedTuple):
+    """A library, together with a way of batching the rows."""
+
     name: str
     library: str
     """The import name. Its driver is `contenders/with_<library>.py`."""
@@ -20,7 +22,7 @@ class Contender(NamedTuple):
 
 
 class Target(NamedTuple):
-    """The least ratio of seconds to ours, for the fastest of `rivals` that ran."""
+    """The fastest of `rivals` that ran should take at least `ratio` times as long as ours."""
 
     label: str
     rivals: tuple[Contender, ...]
@@ -48,19 +50,29 @@ _PEERS = {
 
 
 def contenders(work: str, setup: Setup, only_ours: bool) -> list[Contender]:
+    """List who runs a work. Ours comes first."""
     ours = [OURS, UNSTEERED] if work == "decode" else [OURS]
-    return ours if only_ours or (work == "decode" and not setup.decode_peer) else [*ours, *_PEERS[work]]
+    if only_ours or (work == "decode" and not setup.decode_peer):
+        return ours
+    return [*ours, *_PEERS[work]]
 
 
 def targets(work: str, setup: Setup) -> list[Target]:
+    """List a work's targets on the setup's device."""
     peers = _PEERS[work]
-    # Each is a label, the rivals, the ratio on a CPU and the ratio on a GPU.
-    listed: dict[str, list[tuple[str, tuple[Contender, ...], float | None, float | None]]] = {
-        "activation": [("the padded baseline", (PADDED,), 3.5, 8), ("the best peer", peers, 2, None)],
-        "weight": [("PEFT", peers, 1.5, 4)],
-        "thompson": [("one PEFT call a row", peers, 2, 8)],
-        "decode": [("our unsteered rate", (UNSTEERED,), 0.9, 0.9), ("transformers", peers, None, 2)],
-        "capture": [("the best peer", peers, 1.3, 2)],
+    unsteered = Target("our unsteered rate", (UNSTEERED,), 0.9)
+    on_cpu = {
+        "activation": [Target("the padded baseline", (PADDED,), 3.5), Target("the best peer", peers, 2)],
+        "weight": [Target("PEFT", peers, 1.5)],
+        "thompson": [Target("one PEFT call a row", peers, 2)],
+        "decode": [unsteered],
+        "capture": [Target("the best peer", peers, 1.3)],
     }
-    chosen = [(label, rivals, gpu if setup.device == "cuda" else cpu) for label, rivals, cpu, gpu in listed[work]]
-    return [Target(label, rivals, ratio) for label, rivals, ratio in chosen if ratio]
+    on_gpu = {
+        "activation": [Target("the padded baseline", (PADDED,), 8)],
+        "weight": [Target("PEFT", peers, 4)],
+        "thompson": [Target("one PEFT call a row", peers, 8)],
+        "decode": [unsteered, Target("transformers", peers, 2)],
+        "capture": [Target("the best peer", peers, 2)],
+    }
+    return on_gpu[work] if setup.device == "cuda" else on_cpu[work]

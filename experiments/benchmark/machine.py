@@ -1,4 +1,4 @@
-"""What is measured once before the works: the hardware, its matmul rate and the model's dimensions."""
+"""Surveys what all works need to know: the hardware, its matmul rate and the model's dimensions."""
 
 import platform
 import time
@@ -22,16 +22,20 @@ _LIBRARIES = ("whitebox-lab", "torch", "transformers", "peft", "nnsight", "trans
 
 @dataclass(frozen=True)
 class Survey:
+    """What is measured once, before any contender runs."""
+
     hardware: str
     flops: float
-    """The best rate of any kernel at any of the model's shapes, a second."""
+    """The best rate of any kernel at any of the model's shapes, in FLOP/s."""
     kernel: str
     path: str
     vocabulary: int
     width: int
     depth: int
     shapes: dict[str, tuple[int, ...]]
+    """The numbers of inputs and outputs of each linear layer."""
     norms: list[float]
+    """Each layer's usual residual norm, which sets the size of the edits."""
 
 
 def take_survey(setup: Setup) -> Survey:
@@ -40,34 +44,42 @@ def take_survey(setup: Setup) -> Survey:
     shapes = projection_shapes(hf)
     flops, kernel = _best_rate(setup, set(shapes.values()))
     norms = model.usual_norms([list(range(100, 164))])
-    vocabulary = hf.config.vocab_size
     return Survey(
-        describe_hardware(setup), flops, kernel, model.path, vocabulary, model.d_model, model.n_layers, shapes, norms
+        hardware=describe_hardware(setup),
+        flops=flops,
+        kernel=kernel,
+        path=model.path,
+        vocabulary=hf.config.vocab_size,
+        width=model.d_model,
+        depth=model.n_layers,
+        shapes=shapes,
+        norms=norms,
     )
 
 
 def projection_shapes(hf: Any) -> dict[str, tuple[int, ...]]:
-    """Inputs and outputs of each linear layer in the blocks, under the name that seeds its noise."""
+    """Give the inputs and outputs of each linear layer in the blocks, under the name that seeds its noise."""
     modules = hf.model.layers.named_modules(prefix="model.layers")
     return {name: (item.in_features, item.out_features) for name, item in modules if isinstance(item, nn.Linear)}
 
 
 def clock(setup: Setup) -> float:
-    """The time once the device has finished what it was given."""
+    """Give the time once the device has finished what it was given."""
     if setup.device == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
 def versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
+    version_by_name = {"python": platform.python_version()}
     for name in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
-    return found
+            version_by_name[name] = metadata.version(name)
+    return version_by_name
 
 
 def _best_rate(setup: Setup, shapes: set[tuple[int, ...]]) -> tuple[float, str]:
+    """Time each kernel three times at each shape, and give the best FLOP/s with that kernel's name."""
     kernels: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"F.linear": F.linear}
     if setup.device == "cpu" and torch.backends.mkldnn.is_available():
         kernels["oneDNN"] = lambda x, w: torch.ops.mkldnn._linear_pointwise(x, w, None, "none", [], "")
@@ -82,7 +94,8 @@ def _best_rate(setup: Setup, shapes: set[tuple[int, ...]]) -> tuple[float, str]:
                 start = clock(setup)
                 for _ in range(calls):
                     kernel(hidden, weight)
-                rates.append((2 * calls * tokens * inputs * outputs / (clock(setup) - start), name))
+                seconds = clock(setup) - start
+                rates.append((2 * calls * tokens * inputs * outputs / seconds, name))
     return max(rates)
 
 

@@ -18,7 +18,7 @@ from transformers.utils import logging
 from experiments.benchmark.lineup import Contender
 from experiments.benchmark.machine import clock
 from experiments.benchmark.setups import Setup, build_model
-from experiments.benchmark.works import Row, Work
+from experiments.benchmark.works import Work
 from lab.hooks.attention.kernels import without_cudnn_attention
 
 T = TypeVar("T")
@@ -38,6 +38,7 @@ def preload(libraries: Sequence[str] = ()) -> None:
 
 
 def isolated(function: Callable[..., T], setup: Setup, *arguments: Any) -> T:
+    """Call `function(setup, *arguments)` in a fresh process, unless the setup asks for this one."""
     if not setup.separate_processes:
         gc.collect()  # The last contender's model may be held by a reference cycle.
         return function(setup, *arguments)
@@ -50,8 +51,10 @@ def isolated(function: Callable[..., T], setup: Setup, *arguments: Any) -> T:
 # Plans that cuDNN builds for each new shape would be charged to the peers, as we never use its attention.
 @without_cudnn_attention()
 def measure(setup: Setup, contender: Contender, work: Work, warm_up: Work) -> Measurement:
+    """Build the contender's driver, warm it up, and time one run of the work."""
     if not contender.edited:
-        work, warm_up = (Work([Row(row.ids) for row in item.rows], item.new_tokens) for item in (work, warm_up))
+        work = work.without_edits()
+        warm_up = warm_up.without_edits()
     driver = import_module(f"{__package__}.contenders.with_{contender.library}").Driver(build_model(setup))
     driver.run(warm_up, contender.batching(warm_up, setup))
     batches = contender.batching(work, setup)
@@ -74,4 +77,5 @@ def reset_peak(setup: Setup) -> None:
 def peak_bytes(setup: Setup) -> int:
     if setup.device == "cuda":
         return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit

@@ -1,4 +1,4 @@
-"""Results as Markdown, which reads in a terminal and pastes into the manual."""
+"""Writes results as Markdown, which reads in a terminal and pastes into the manual."""
 
 from experiments.benchmark.machine import Survey, versions
 from experiments.benchmark.results import NOT_INSTALLED, Entry, Result
@@ -18,7 +18,7 @@ def heading(setup: Setup, survey: Survey) -> str:
 
 
 def overview(results: list[Result]) -> str:
-    """All works in one table, without the contenders that are not installed."""
+    """Put all works in one table, without the contenders that are not installed."""
     rows = []
     for result in results:
         label = f"{result.work}: {_size(result)}"
@@ -32,11 +32,15 @@ def overview(results: list[Result]) -> str:
 def section(result: Result) -> str:
     table = markdown_table(_COLUMNS, [_cells(entry) for entry in result.entries])
     lines = ["", f"## {result.work}: {_size(result)}", "", table]
-    ours = result.entries[0].seconds
-    above = f"; ours takes {ours / result.floor_seconds:.2f} times that" if ours else ""
-    lines += ["", f"- Floor: {result.floor_seconds:.2f} s{above}"]
+    floor = f"- Floor: {result.floor_seconds:.2f} s"
+    our_seconds = result.entries[0].seconds
+    if our_seconds:
+        floor += f"; ours takes {our_seconds / result.floor_seconds:.2f} times that"
+    lines += ["", floor]
     for verdict in result.verdicts:
-        state = f"{'met' if verdict.met else 'NOT MET'} at {verdict.ratio:.2f}x" if verdict.ratio else "not measured"
+        state = "not measured"
+        if verdict.ratio:
+            state = f"{'met' if verdict.met else 'NOT MET'} at {verdict.ratio:.2f}x"
         lines.append(f"- Target, {verdict.target:g}x {verdict.against}: {state}")
     return "\n".join(lines)
 
@@ -60,9 +64,11 @@ def _cells(entry: Entry) -> list[str]:
 
 
 def _agreement(entry: Entry) -> str:
-    parts = [
-        entry.same_rows is not None and f"{entry.same_rows:.1%} of rows",
-        entry.error is not None and f"error {entry.error:.1e}",
-        entry.agrees is False and "DISAGREES",
-    ]
-    return ", ".join(part for part in parts if part)
+    parts = []
+    if entry.same_rows is not None:
+        parts.append(f"{entry.same_rows:.1%} of rows")
+    if entry.error is not None:
+        parts.append(f"error {entry.error:.1e}")
+    if entry.agrees is False:
+        parts.append("DISAGREES")
+    return ", ".join(parts)

@@ -14,13 +14,16 @@ from experiments.benchmark.setups import Setup
 from experiments.benchmark.works import build_work
 
 # Rounding can flip a near-tie, and one row of a Thompson round is 7% of it.
-LEAST_SAME_ROWS = 0.9
-MOST_ERROR = 1e-3
+MIN_SAME_ROWS = 0.9
+# This bounds the relative error of an activation. Rounding in float32 stays far below it.
+MAX_ERROR = 1e-3
 NOT_INSTALLED = "not installed"
 
 
 @dataclass
 class Entry:
+    """One contender's line in a work's table."""
+
     name: str
     missing: str | None = None
     """Why there is no measurement."""
@@ -28,13 +31,17 @@ class Entry:
     ratio: float | None = None
     peak_bytes: int | None = None
     same_rows: float | None = None
+    """The share of rows whose generated tokens equal ours."""
     error: float | None = None
+    """The largest relative difference from our activations."""
     agrees: bool | None = None
     """None where nothing was compared, and in half precision, where near-ties are common."""
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether a target was met. The last two fields are None if it was not measured."""
+
     against: str
     target: float
     ratio: float | None
@@ -53,8 +60,10 @@ class Result:
 
 
 def run_work(name: str, setup: Setup, survey: Survey, only_ours: bool) -> Result:
+    """Time each contender on one work, and compare its output with ours."""
     work, warm_up = build_work(name, setup, survey)
-    entries, ours = [], None
+    entries = []
+    ours = None
     for contender in contenders(name, setup, only_ours):
         entry = Entry(contender.name)
         entries.append(entry)
@@ -67,8 +76,10 @@ def run_work(name: str, setup: Setup, survey: Survey, only_ours: bool) -> Result
             traceback.print_exc()
             entry.missing = f"failed: {type(error).__name__}"
             continue
-        entry.seconds, entry.peak_bytes = measured.seconds, measured.peak_bytes
-        ours = measured if contender == OURS else ours
+        entry.seconds = measured.seconds
+        entry.peak_bytes = measured.peak_bytes
+        if contender == OURS:
+            ours = measured
         if ours:
             entry.ratio = measured.seconds / ours.seconds
             if contender != OURS and contender.edited:
@@ -79,18 +90,22 @@ def run_work(name: str, setup: Setup, survey: Survey, only_ours: bool) -> Result
     return Result(name, len(work.rows), tokens, work.new_tokens, floor, entries, verdicts)
 
 
-def compare(entry: Entry, theirs: np.ndarray, ours: np.ndarray, strict: bool) -> None:
-    if theirs.shape != ours.shape:
+def compare(entry: Entry, peer: np.ndarray, ours: np.ndarray, strict: bool) -> None:
+    """Note in `entry` how far two outputs agree. Without `strict`, only outputs of unequal shape disagree."""
+    are_tokens = ours.ndim == 2
+    if peer.shape != ours.shape:
         entry.agrees = False
-    elif ours.ndim == 2:
-        entry.same_rows = float((theirs == ours).all(axis=1).mean())
-        entry.agrees = entry.same_rows >= LEAST_SAME_ROWS if strict else None
+    elif are_tokens:
+        entry.same_rows = float((peer == ours).all(axis=1).mean())
+        entry.agrees = entry.same_rows >= MIN_SAME_ROWS if strict else None
     else:
-        entry.error = float((np.linalg.norm(theirs - ours, axis=-1) / np.linalg.norm(theirs, axis=-1)).max())
-        entry.agrees = entry.error <= MOST_ERROR if strict else None
+        relative_errors = np.linalg.norm(peer - ours, axis=-1) / np.linalg.norm(peer, axis=-1)
+        entry.error = float(relative_errors.max())
+        entry.agrees = entry.error <= MAX_ERROR if strict else None
 
 
 def exit_status(results: list[Result]) -> int:
+    """Give 1 if any output disagrees, 2 if a contender failed, and otherwise 0."""
     entries = [entry for result in results for entry in result.entries]
     if any(entry.agrees is False for entry in entries):
         return 1

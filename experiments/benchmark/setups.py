@@ -13,6 +13,8 @@ PAD = 0
 
 @dataclass(frozen=True)
 class Setup:
+    """A model, its device, and the size of each work."""
+
     model: str
     shape: dict[str, Any] | None = None
     """A Qwen2 config for random weights, or None to load `model`."""
@@ -93,13 +95,13 @@ TINY = Setup(
     batch_tokens=384,
 )
 
-# The GPU check has a few minutes for the benchmark. So it sweeps fewer cells, and starts no process a contender.
+# The GPU check has a few minutes for the benchmark. So it sweeps fewer cells, and keeps to one process.
 SHORT_GPU = replace(GPU, sweep_layers=4, sigmas=3, seeds=2, separate_processes=False)
 TINY_GPU = replace(TINY, device="cuda", dtype=torch.bfloat16, separate_processes=False)
 
 
 def build_model(setup: Setup) -> Any:
-    """The same weights in every process, under the default attention."""
+    """Build a model that has the same weights in every process, under the default attention."""
     if setup.shape is None:
         model = AutoModelForCausalLM.from_pretrained(setup.model, dtype=setup.dtype).to(setup.device)
     else:
@@ -114,6 +116,6 @@ def build_model(setup: Setup) -> Any:
 
 
 def stand_in_tokenizer() -> Any:
-    """Prompts are token ids, but nnsight and TransformerLens would look for a tokenizer on the hub."""
+    """Make a tokenizer that nobody uses. Without one, nnsight and TransformerLens would look for one on the hub."""
     core = Tokenizer(WordLevel({"<pad>": PAD, "<unk>": 1}, unk_token="<unk>"))
     return PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", bos_token="<pad>", eos_token="<pad>")

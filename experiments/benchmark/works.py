@@ -1,4 +1,4 @@
-"""The five works, as rows that every contender is given."""
+"""Builds the five works. A work is a list of rows that every contender is given."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,8 +11,10 @@ import lab
 from experiments.benchmark.machine import Survey
 from experiments.benchmark.setups import Setup
 
-TEMPLATE_TOKENS, SYSTEM_TOKENS, SHORT_TOKENS = 24, 64, 8
-SIGMA_MAX = 0.01
+TEMPLATE_TOKENS = 24  # All prompts share this many first tokens, as they do under a chat template.
+SYSTEM_TOKENS = 64  # The chats that are captured share a system prompt, which is longer.
+SHORT_TOKENS = 8  # With prompts this short, nearly all the time goes into decoding.
+SIGMA_MAX = 0.01  # This is the strongest weight noise of a sweep.
 _FIRST_ID = 32  # Above the padding and special tokens.
 
 
@@ -20,17 +22,21 @@ class Row(NamedTuple):
     ids: list[int]
     edit: lab.ActivationNoise | lab.Steer | lab.WeightNoise | None = None
     cell: int = 0
+    """Rows with the same number have the same setting of the sweep."""
 
 
 @dataclass(frozen=True)
 class Work:
     rows: list[Row]
     new_tokens: int
-    """Greedy tokens a row. With none, the work is to capture every layer's mean over the prompt."""
+    """Greedy tokens for each row. With none, the work is to capture every layer's mean over the prompt."""
+
+    def without_edits(self) -> "Work":
+        return Work([Row(row.ids) for row in self.rows], self.new_tokens)
 
 
 def prompts(count: int, survey: Survey, longest: int, seed: int, shared: int = TEMPLATE_TOKENS) -> list[list[int]]:
-    """Random ids with the standard sweep's lengths. `seed` changes the ids and leaves the lengths."""
+    """Draw random ids with log-normal lengths. `seed` changes the ids and leaves the lengths."""
     lengths = np.random.default_rng(0).lognormal(np.log(40), 1.1, count).clip(4, longest).astype(int)
     draws = np.random.default_rng([1, seed])
     prefix = draws.integers(_FIRST_ID, survey.vocabulary, shared).tolist()
@@ -38,6 +44,7 @@ def prompts(count: int, survey: Survey, longest: int, seed: int, shared: int = T
 
 
 def activation(setup: Setup, survey: Survey, seed: int) -> Work:
+    """Sweep activation noise over layers and strengths. Each row has a random vector of its own."""
     batch = prompts(setup.sweep_prompts, survey, setup.longest, seed)
     # The middles of equal slices of the depth, so that as much can be reused as in a sweep of every layer.
     layers = [int((n + 0.5) * survey.depth / setup.sweep_layers) for n in range(setup.sweep_layers)]
@@ -51,6 +58,7 @@ def activation(setup: Setup, survey: Survey, seed: int) -> Work:
 
 
 def weight(setup: Setup, survey: Survey, seed: int) -> Work:
+    """Sweep weight noise over strengths and seeds. All prompts of a cell have the same noise."""
     batch = prompts(setup.weight_prompts, survey, setup.longest, seed)
     sigmas = [sigma for sigma in _steps(SIGMA_MAX, setup.sigmas) for _ in range(setup.seeds)]
     rows = [Row(ids, lab.WeightNoise(sigma, seed + cell), cell) for cell, sigma in enumerate(sigmas) for ids in batch]
@@ -58,6 +66,7 @@ def weight(setup: Setup, survey: Survey, seed: int) -> Work:
 
 
 def thompson(setup: Setup, survey: Survey, seed: int) -> Work:
+    """Build one round of a Thompson search, in which each row has weight noise of its own."""
     batch = prompts(setup.thompson_rows, survey, setup.longest, seed)
     sigmas = _steps(SIGMA_MAX, len(batch))
     rows = [Row(ids, lab.WeightNoise(sigmas[n], seed + n), n) for n, ids in enumerate(batch)]
@@ -65,6 +74,7 @@ def thompson(setup: Setup, survey: Survey, seed: int) -> Work:
 
 
 def decode(setup: Setup, survey: Survey, seed: int) -> Work:
+    """Generate long replies, with a steering vector and a layer for each row."""
     # No shared prefix: only the unsteered run could reuse it, and this work is about the rate of decoding.
     batch = prompts(setup.decode_rows, survey, SHORT_TOKENS, seed, shared=0)
     vectors = np.random.default_rng([2, seed]).standard_normal((len(batch), survey.width), dtype=np.float32)
@@ -75,6 +85,7 @@ def decode(setup: Setup, survey: Survey, seed: int) -> Work:
 
 
 def capture(setup: Setup, survey: Survey, seed: int) -> Work:
+    """Read every layer of many chats that have one system prompt."""
     return Work([Row(ids) for ids in prompts(setup.chats, survey, setup.longest, seed, SYSTEM_TOKENS)], 0)
 
 
@@ -84,7 +95,7 @@ WORKS: dict[str, Callable[[Setup, Survey, int], Work]] = {
 
 
 def build_work(name: str, setup: Setup, survey: Survey) -> tuple[Work, Work]:
-    """The work, and a warm-up of its kind. That has other ids and noise, so it leaves nothing to reuse."""
+    """Build a work and a short warm-up for it. The warm-up has other ids and noise, so it leaves nothing to reuse."""
     other = WORKS[name](setup, survey, 10**6)
     warm_up = Work(other.rows[:2] + other.rows[-2:], min(other.new_tokens, 3))
     return WORKS[name](setup, survey, 0), warm_up

@@ -15,24 +15,27 @@ from lab.hooks import noise
 
 class Peer:
     def __init__(self, hf: Any) -> None:
-        self.device, self.dtype = hf.device, hf.dtype
-        self.width, self.depth = hf.config.hidden_size, hf.config.num_hidden_layers
+        self.device = hf.device
+        self.dtype = hf.dtype
+        self.width = hf.config.hidden_size
+        self.depth = hf.config.num_hidden_layers
 
     def generate(self, rows: list[Row], ids: Tensor, **options: Any) -> Tensor:
-        """The prompts and their new tokens. `options` are those of transformers' `generate`."""
+        """Return the prompts and their new tokens. `options` are those of transformers' `generate`."""
         raise NotImplementedError
 
     def capture(self, ids: Tensor, shares: Tensor) -> list[Tensor]:
-        """`pool` of each block's output."""
+        """Return each block's output, after `pool`."""
         raise NotImplementedError
 
     @torch.inference_mode()
     def run(self, work: Work, batches: list[list[int]]) -> np.ndarray:
         outputs = [self._run_batch([work.rows[number] for number in batch], work.new_tokens) for batch in batches]
-        return torch.cat(outputs).cpu().numpy()[np.argsort(np.concatenate(batches))]
+        original_order = np.argsort(np.concatenate(batches))
+        return torch.cat(outputs).cpu().numpy()[original_order]
 
     def addends(self, rows: list[Row]) -> dict[int, Tensor]:
-        """For each edited layer in order, [rows, 1, width], with zeros for the rows that are edited elsewhere."""
+        """Give what to add at each edited layer, as [rows, 1, width], with zeros for the rows edited elsewhere."""
         by_layer: dict[int, Tensor] = {}
         for number, (_, edit, _) in enumerate(rows):
             if isinstance(edit, lab.Steer):
@@ -58,5 +61,5 @@ class Peer:
 
 
 def pool(hidden: Tensor, shares: Tensor) -> Tensor:
-    """Each row's mean over its own tokens, in float32."""
+    """Average each row in float32. `shares` is 1 / length for a row's tokens, and 0 for its padding."""
     return (shares[:, None] @ hidden.float())[:, 0]

@@ -1,4 +1,4 @@
-"""Ours: one public call a work."""
+"""Ours: one public call for each work."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ class Driver:
         self.model = lab.Model(hf, None)
 
     def run(self, work: Work, batches: list[list[int]]) -> np.ndarray:
-        """The engine forms its own batches."""
+        """Run the work. `batches` is not used, because the engine forms its own."""
         prompts = [row.ids for row in work.rows]
         if not work.new_tokens:
             return torch.stack(list(self.model.capture(prompts, at="mean_prompt").values()), dim=1).numpy()

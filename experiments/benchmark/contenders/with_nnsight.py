@@ -18,7 +18,8 @@ class Driver(Peer):
         )
 
     def generate(self, rows: list[Row], ids: Tensor, **options: Any) -> Tensor:
-        blocks, addends = self.model.model.layers, self.addends(rows)
+        blocks = self.model.model.layers
+        addends = self.addends(rows)
         # The default streamer copies every step's tokens to the CPU, and nothing here reads them.
         with self.model.generate(input_ids=ids, streamer=None, **options) as tracer:
             for _ in tracer.iter[: options["max_new_tokens"]]:

@@ -58,6 +58,6 @@ def build_model(setup: Setup) -> Any:
 
 
 def _encode_words(text: str) -> list[int]:
-    """The tiny model has no tokenizer, so each word gets its place in a list."""
+    """Give each word its index in a list, because the tiny model has no tokenizer."""
     vocabulary = [*_NAMES, *_TEMPLATE.split()]
     return [2 + vocabulary.index(word) for word in text.split()]

@@ -40,7 +40,7 @@ class Driver:
         directions = unembedding[task.correct] - unembedding[task.incorrect]
 
         def metric(stream: Tensor) -> Tensor:
-            """From [cells x pairs, tokens, width] to each cell's mean."""
+            """Turn [cells x pairs, tokens, width] into each cell's mean logit difference."""
             last = self.hf.transformer.ln_f(stream[:, -1]).unflatten(0, (-1, len(directions)))
             return (last * directions).sum(dim=-1).mean(dim=-1)
 
