@@ -101,7 +101,7 @@ def test_a_gpu_that_ray_does_not_manage_costs_no_worker():
 
 def test_a_gpu_that_another_job_holds_is_not_waited_for(monkeypatch, caplog):
     other_job = Reservation(ray, {"0"})
-    monkeypatch.setattr("lab.hooks.backends.ray.reservation._SECONDS_TO_GET_A_GPU", 3)
+    monkeypatch.setattr("lab.hooks.backends.ray.reservation._MAX_SECONDS_PER_GPU", 3)
     assert [machine["GPU"] for machine in Reservation(ray, {"0"}).machines] == [2]
     assert "Another Ray job holds GPU 0" in caplog.text
     other_job.release()

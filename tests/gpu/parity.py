@@ -101,9 +101,9 @@ def _load_on_path(folder, dtype, path):
     """The tokenizer is left out, so that no stop token ends a reply early."""
     model = lab.Model(lab.load(folder, dtype=dtype, device="auto").hf_model, packed=path != "padded")
     if path != "padded":
-        assert model.path == "packed" and model._engine.path.use_flash, model.path_reason
+        assert model.path == "packed" and model._engine.local.path.use_flash, model.path_reason
     if path == "sdpa":
-        model._engine.path = replace(model._engine.path, use_flash=False)
+        model._engine.local.path = replace(model._engine.local.path, use_flash=False)
     return model
 
 

@@ -128,7 +128,7 @@ def test_a_steering_vector_left_on_another_device_fails(count, left_on, model_fo
 
 
 def test_activations_given_to_numpy_on_the_gpu_fail(model_folder, monkeypatch):
-    monkeypatch.setattr(reads.Reader, "result", lambda self, layer: self._sums[layer].numpy())
+    monkeypatch.setattr(reads.ActivationReader, "result", lambda self, layer: self._sums[layer].numpy())
     with pytest.raises(TypeError, match="numpy"), pretend.gpus():
         steer_and_capture(model_folder, "cuda")
 

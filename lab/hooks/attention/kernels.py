@@ -1,4 +1,4 @@
-"""Attention arithmetic: SDPA or explicit products over rectangles, and flash attention over ragged runs."""
+"""The arithmetic of attention: SDPA or explicit products over rectangles, and flash attention over ragged runs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,52 +9,62 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+# CUDA's flash kernel takes head sizes up to this, in multiples of the next constant.
+_MAX_FLASH_HEAD_SIZE = 256
+_FLASH_HEAD_SIZE_STEP = 8
 
-class Options(NamedTuple):
+
+class AttentionOptions(NamedTuple):
+    """How one layer turns queries and keys into probabilities."""
+
     scale: float
-    window: int | None
-    softcap: float | None
-    sinks: Tensor | None
+    window: int | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
+    """An extra score for each head, which takes a share of the softmax but has no value."""
 
     @property
-    def explicit(self) -> bool:
-        """The fused kernels have neither a cap nor sinks."""
+    def needs_explicit_products(self) -> bool:
+        """Whether the layer has a cap or sinks, which the fused kernels lack."""
         return self.softcap is not None or self.sinks is not None
 
 
 def visible(query_positions: Tensor, n_keys: int, window: int | None) -> Tensor:
-    """[..., n_keys]: which keys each query may see."""
+    """Give a boolean mask [..., n_keys] of the keys that each query may see."""
     distance = query_positions[..., None] - torch.arange(n_keys, device=query_positions.device)
-    return distance >= 0 if window is None else (distance >= 0) & (distance < window)
+    if window is None:
+        return distance >= 0
+    return (distance >= 0) & (distance < window)
 
 
-def dense(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: Options) -> Tensor:
-    """Inputs and output are [rows, tokens, heads, head size]; the mask broadcasts to [rows, 1, queries, keys]."""
-    rows, n_queries, heads, _ = query.shape
-    key, value = key.transpose(1, 2), value.transpose(1, 2)
-    if options.explicit:
+def dense(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: AttentionOptions) -> Tensor:
+    """Attend over [rows, tokens, heads, head size]. The mask broadcasts to [rows, 1, queries, keys]."""
+    n_rows, n_queries, n_heads, _ = query.shape
+    n_key_heads = key.shape[2]
+    group_size = n_heads // n_key_heads
+    key = key.transpose(1, 2)
+    value = value.transpose(1, 2)
+    if options.needs_explicit_products:
         return _explicit(query.transpose(1, 2), key, value, mask, options).transpose(1, 2)
     if n_queries == 1:
-        # Heads that share a key head become its queries, so the keys are read once.
-        grouped = query.reshape(rows, key.shape[1], heads // key.shape[1], -1)
-        return F.scaled_dot_product_attention(grouped, key, value, mask, scale=options.scale).reshape(
-            rows, 1, heads, -1
-        )
-    if query.is_cuda and heads != key.shape[1]:
+        # The heads that share a key head become its queries, so that the keys are read only once.
+        grouped_query = query.reshape(n_rows, n_key_heads, group_size, -1)
+        output = F.scaled_dot_product_attention(grouped_query, key, value, mask, scale=options.scale)
+        return output.reshape(n_rows, 1, n_heads, -1)
+    if query.is_cuda and group_size > 1:
         # CUDA's flash kernel takes no mask, and its memory-efficient kernel no grouped heads. Given both, SDPA
         # would use its math kernel, which keeps a float32 score for each head and pair of tokens.
-        repeats = heads // key.shape[1]
-        key = key.repeat_interleave(repeats, dim=1)
-        value = value.repeat_interleave(repeats, dim=1)
+        key = key.repeat_interleave(group_size, dim=1)
+        value = value.repeat_interleave(group_size, dim=1)
     output = F.scaled_dot_product_attention(
-        query.transpose(1, 2), key, value, mask, scale=options.scale, enable_gqa=heads != key.shape[1]
+        query.transpose(1, 2), key, value, mask, scale=options.scale, enable_gqa=n_heads != key.shape[1]
     )
     return output.transpose(1, 2)
 
 
 @contextmanager
 def without_cudnn_attention() -> Iterator[None]:
-    """On recent GPUs SDPA prefers cuDNN, which builds a plan for each new shape. Our shapes seldom repeat."""
+    """Keep SDPA off cuDNN, which it prefers on recent GPUs. cuDNN plans anew for each shape, and ours seldom repeat."""
     was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:
@@ -63,32 +73,36 @@ def without_cudnn_attention() -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
-def probabilities(query: Tensor, key: Tensor, mask: Tensor, options: Options) -> Tensor:
-    """Inputs are [rows, heads, tokens, head size]. The result is float32 [rows, heads, queries, keys]."""
-    repeats = query.shape[1] // key.shape[1]
-    scores = (query.float() @ key.float().repeat_interleave(repeats, 1).mT).float() * options.scale
+def probabilities(query: Tensor, key: Tensor, mask: Tensor, options: AttentionOptions) -> Tensor:
+    """Turn [rows, heads, tokens, head size] into float32 probabilities [rows, heads, queries, keys]."""
+    group_size = query.shape[1] // key.shape[1]
+    scores = query.float() @ key.float().repeat_interleave(group_size, 1).mT
+    scores = scores.float() * options.scale  # Under autocast, the product comes in half precision.
     if options.softcap is not None:
         scores = torch.tanh(scores / options.softcap) * options.softcap
     scores = scores.masked_fill(~mask, -torch.inf)
     if options.sinks is not None:
-        scores = torch.cat([scores, options.sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], dim=-1)
-    return scores.softmax(dim=-1)[..., : key.shape[2]]
+        sink_scores = options.sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:3], 1)
+        scores = torch.cat([scores, sink_scores], dim=-1)
+    n_keys = key.shape[2]
+    return scores.softmax(dim=-1)[..., :n_keys]
 
 
-def _explicit(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: Options) -> Tensor:
-    repeats = query.shape[1] // key.shape[1]
-    return probabilities(query, key, mask, options).to(value.dtype) @ value.repeat_interleave(repeats, 1)
+def _explicit(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: AttentionOptions) -> Tensor:
+    group_size = query.shape[1] // key.shape[1]
+    return probabilities(query, key, mask, options).to(value.dtype) @ value.repeat_interleave(group_size, 1)
 
 
-def flash_fits(query: Tensor, value: Tensor, options: Options) -> bool:
-    size = query.shape[-1]
+def flash_fits(query: Tensor, value: Tensor, options: AttentionOptions) -> bool:
+    """Say whether the flash kernel can take these inputs."""
+    head_size = query.shape[-1]
     return (
         query.is_cuda
         and query.dtype in (torch.bfloat16, torch.float16)
-        and size == value.shape[-1]
-        and size % 8 == 0
-        and size <= 256
-        and not options.explicit
+        and head_size == value.shape[-1]
+        and head_size % _FLASH_HEAD_SIZE_STEP == 0
+        and head_size <= _MAX_FLASH_HEAD_SIZE
+        and not options.needs_explicit_products
         and not torch.is_grad_enabled()
     )
 
@@ -101,10 +115,11 @@ class Ragged(NamedTuple):
     longest_query: int
     longest_key: int
     keys_used: Tensor | None = None
+    """How many keys of each run count, where a run has spare slots at its end."""
 
 
-def flash(query: Tensor, key: Tensor, value: Tensor, runs: Ragged, options: Options) -> Tensor:
-    """Inputs and output are [tokens, heads, head size]. The aten call has `seqused_k` from torch 2.11 on."""
+def flash(query: Tensor, key: Tensor, value: Tensor, runs: Ragged, options: AttentionOptions) -> Tensor:
+    """Attend over [tokens, heads, head size] with the aten flash kernel, which has `seqused_k` from torch 2.11 on."""
     window = {} if options.window is None else {"window_size_left": options.window - 1, "window_size_right": 0}
     return torch.ops.aten._flash_attention_forward(
         query,
@@ -114,9 +129,9 @@ def flash(query: Tensor, key: Tensor, value: Tensor, runs: Ragged, options: Opti
         runs.key_starts,
         runs.longest_query,
         runs.longest_key,
-        0.0,
-        True,
-        False,
+        0.0,  # dropout_p
+        True,  # is_causal
+        False,  # return_debug_mask
         scale=options.scale,
         seqused_k=runs.keys_used,
         **window,
@@ -124,17 +139,23 @@ def flash(query: Tensor, key: Tensor, value: Tensor, runs: Ragged, options: Opti
 
 
 def flash_honours_windows(device: torch.device, dtype: torch.dtype) -> bool:
-    """Against explicit products, for the end of a prompt and for one new token. True where flash is not used."""
-    draws, options = torch.Generator().manual_seed(0), Options(0.25, 3, None, None)
-    query, key, value = torch.randn(3, 8, 2, 16, generator=draws).to(device, dtype)
+    """Compare flash attention with explicit products, on 8 random tokens and a window of 3.
+
+    The answer is True wherever flash attention would not be used.
+    """
+    options = AttentionOptions(scale=0.25, window=3)
+    generator = torch.Generator().manual_seed(0)
+    query, key, value = torch.randn(3, 8, 2, 16, generator=generator).to(device, dtype)
     if not flash_fits(query, value, options):
         return True
     mask = visible(torch.arange(8, device=device), 8, options.window)
     queries, keys, values = (part.float().transpose(0, 1)[None] for part in (query, key, value))
-    expected = _explicit(queries, keys, values, mask, options)
+    expected = _explicit(queries, keys, values, mask, options)[0].transpose(0, 1)
+
+    # The two uses are the last 5 tokens of a prompt, and a decoding step of token 5 over a cache with spare slots.
     ints = partial(torch.tensor, dtype=torch.int32, device=device)
-    prefill = flash(query[3:], key, value, Ragged(ints([0, 5]), ints([0, 8]), 5, 8), options)
-    step = flash(query[5:6], key, value, Ragged(ints([0, 1]), ints([0, 8]), 1, 6, ints([6])), options)
-    return torch.allclose(
-        torch.cat([prefill, step]).float(), expected[0].transpose(0, 1)[[3, 4, 5, 6, 7, 5]], atol=0.05
-    )
+    prefill_runs = Ragged(ints([0, 5]), ints([0, 8]), longest_query=5, longest_key=8)
+    step_runs = Ragged(ints([0, 1]), ints([0, 8]), longest_query=1, longest_key=6, keys_used=ints([6]))
+    prefill = flash(query[3:], key, value, prefill_runs, options)
+    step = flash(query[5:6], key, value, step_runs, options)
+    return torch.allclose(torch.cat([prefill, step]).float(), expected[[3, 4, 5, 6, 7, 5]], atol=0.05)

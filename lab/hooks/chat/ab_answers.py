@@ -1,4 +1,4 @@
-"""An A/B question as tokens: its prompt with each answer, and the part in which the answers differ."""
+"""Tokenises an A/B question: its prompt with each answer, and the part in which the answers differ."""
 
 from collections.abc import Sequence
 from itertools import permutations
@@ -29,8 +29,8 @@ class TokenizedQuestion(NamedTuple):
         return content_hash(self.question.prompt)[:16]
 
 
-class Sides(NamedTuple):
-    """One row on each side for every pair of a matching answer and another."""
+class AnswerPairs(NamedTuple):
+    """Two lists of equal length, with one entry for every pair of a matching answer and another answer."""
 
     matching: list[Tokens]
     not_matching: list[Tokens]
@@ -46,8 +46,9 @@ def tokenize_questions(model: "Model", questions: Any, system: str | None = None
     return tokenized
 
 
-def sides_of(questions: Sequence[TokenizedQuestion]) -> Sides:
-    sides = Sides([], [])
+def sides_of(questions: Sequence[TokenizedQuestion]) -> AnswerPairs:
+    """Pair each question's matching answer with each of its other answers."""
+    sides = AnswerPairs([], [])
     for question in questions:
         matching, *others = question.answers
         sides.matching.extend([matching] * len(others))
@@ -60,16 +61,26 @@ def _tokenize(model: "Model", question: ABQuestion, system: str | None) -> Token
     # With no chat template, the answer follows the question on the same line.
     space = "" if model.tokenizer.chat_template else " "
     texts = [question.matching, *question.not_matching]
-    chats = [model._inputs.tokenize_one(prompt, space + text) for text in texts]
+    chats = [model.tokenize(prompt, space + text) for text in texts]
     replies = [chat.reply for chat in chats]
     if not _can_be_told_apart(replies):
         raise UnusableRecord("one answer is the start of another, so their probabilities cannot be compared")
-    while len({reply[-1] for reply in replies}) == 1 and _can_be_told_apart([reply[:-1] for reply in replies]):
-        replies = [reply[:-1] for reply in replies]
+    replies = _without_shared_ending(replies)
     shared_start = min(common_length(replies[0], reply) for reply in replies[1:])
     answers = [chat.answered(reply) for chat, reply in zip(chats, replies, strict=True)]
     return TokenizedQuestion(question, answers, shared_start)
 
 
+def _without_shared_ending(replies: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
+    """Drop the last tokens that all replies share, such as the closing bracket of "(A)" and "(B)"."""
+    while len({reply[-1] for reply in replies}) == 1:
+        shorter = [reply[:-1] for reply in replies]
+        if not _can_be_told_apart(shorter):
+            break
+        replies = shorter
+    return replies
+
+
 def _can_be_told_apart(replies: Sequence[tuple[int, ...]]) -> bool:
+    """Say whether no reply is the start of another."""
     return all(second[: len(first)] != first for first, second in permutations(replies, 2))

@@ -7,15 +7,25 @@ from typing import Any, NamedTuple
 
 from lab.hooks.chat.stop_strings import StopStrings
 
-# Holds the generation prompt of any usual template, so that most prompts need not be decoded whole.
+# This many tokens hold the generation prompt of any usual template, so that most prompts need not be decoded whole.
 _TAIL_TOKENS = 32
 _CHANNEL_TAG = re.compile(r"<\|\w+\|>")
 
 
 class ReasoningTags(NamedTuple):
+    """The tags around a think block."""
+
     start: str
-    """Empty in a format with channels, where all that comes before the answer's channel is reasoning."""
     end: str
+
+    @property
+    def uses_channels(self) -> bool:
+        """Whether the format has channels, as in gpt-oss. It has no start tag, and all before `end` is reasoning."""
+        return not self.start
+
+    def text_before(self, text: str) -> str:
+        """Cut a text at the first of these tags."""
+        return text.partition(self.start)[0].partition(self.end)[0]
 
 
 KNOWN_TAGS = (
@@ -38,7 +48,7 @@ class ReplyFormat:
     """How one model marks the parts of its replies."""
 
     def __init__(self, tokenizer: Any, header: str, tags: Sequence[ReasoningTags]) -> None:
-        """`header` is the text with which the chat template opens the assistant's turn, or empty."""
+        """Take the `header` with which the chat template opens the assistant's turn, which may be empty."""
         self.tags = tuple(tags)
         self._tokenizer = tokenizer
         self._header = header
@@ -50,6 +60,7 @@ class ReplyFormat:
         return self._tokenizer.decode(list(ids), skip_special_tokens=not with_tags)
 
     def piece(self, token: int) -> str:
+        """Give one token's text, even if it is a special token."""
         if token not in self._pieces:
             self._pieces[token] = self.decode([token], with_tags=True)
         return self._pieces[token]
@@ -64,8 +75,8 @@ class ReplyFormat:
             return None
         if self._header not in tail:
             tail = self.decode(prompt, with_tags=True)
-        _, found, turn = tail.rpartition(self._header)
-        if found:
+        _, header, turn = tail.rpartition(self._header)
+        if header:
             for tags in self.tags:
                 if turn.lstrip().startswith(tags.start) and tags.end not in turn:
                     return tags
@@ -74,7 +85,7 @@ class ReplyFormat:
     def reasoning_text(self, ids: Sequence[int], tags: ReasoningTags) -> str:
         """Decode a reasoning block without its tags."""
         text = self.decode(ids, with_tags=True).partition(tags.end)[0].strip()
-        if tags.start:
+        if not tags.uses_channels:
             return text.removeprefix(tags.start).strip()
         # With channels, each message follows a header such as `<|channel|>analysis<|message|>`.
         message_tag = _CHANNEL_TAG.findall(tags.end)[-1]
@@ -94,6 +105,8 @@ class _Phase(Enum):
 
 
 class ReplyLimits(NamedTuple):
+    """The most tokens that each part of a reply may take."""
+
     answer_tokens: int
     reasoning_tokens: int
 
@@ -108,7 +121,7 @@ class ReplyParser:
         limits: ReplyLimits,
         stop: StopStrings | None = None,
     ) -> None:
-        """`open_tags` are those of the reasoning block that the prompt has opened, if it has."""
+        """Start an empty reply. `open_tags` are those of the think block that the prompt has opened, if it has."""
         self.ids: list[int] = []
         self.met_stop_string = False
         self._stop = stop
@@ -117,8 +130,10 @@ class ReplyParser:
         self._tags = open_tags
         self._phase = _Phase.REASONING if open_tags else _Phase.UNDECIDED
         self._pending = ""
+        """The latest text, as far back as a tag could reach."""
         self._answer_start = 0
         self._shared_token_prefix = ""
+        """The part of the answer's first token that comes before the answer."""
 
     @property
     def answer_start(self) -> int:
@@ -127,13 +142,16 @@ class ReplyParser:
 
     @property
     def is_full(self) -> bool:
-        return len(self.ids) >= self._limits.answer_tokens + min(self.answer_start, self._limits.reasoning_tokens)
+        """Whether the reply has used up its tokens. Reasoning past its own limit takes from the answer's tokens."""
+        allowed_reasoning = min(self.answer_start, self._limits.reasoning_tokens)
+        return len(self.ids) >= allowed_reasoning + self._limits.answer_tokens
 
     @property
     def is_done(self) -> bool:
         return self.met_stop_string or self.is_full
 
     def add(self, token: int) -> None:
+        """Take the reply's next token."""
         self.ids.append(token)
         was_answering = self._phase is _Phase.ANSWER
         if not was_answering:
@@ -164,7 +182,10 @@ class ReplyParser:
             self._shared_token_prefix = piece.removesuffix(self._pending.lstrip())
 
     def reached_answer(self, stopped: bool) -> bool:
-        """An answer that the reasoning has left too few tokens for does not count, as a judge would see only part."""
+        """Say whether the finished reply has an answer.
+
+        An answer that too much reasoning has cut short does not count, because a judge would see only part of it.
+        """
         if self._phase is _Phase.REASONING:
             return False
         if stopped:
@@ -172,6 +193,7 @@ class ReplyParser:
         return self._phase is not _Phase.GAP and self._answer_start <= self._limits.reasoning_tokens
 
     def answer(self) -> str:
+        """Give the answer's text, up to the first stop string."""
         return self._uncut_answer()[: self.stop_position()]
 
     def _uncut_answer(self) -> str:
@@ -181,27 +203,31 @@ class ReplyParser:
         return text.removeprefix(self._shared_token_prefix).lstrip()
 
     def reasoning(self) -> str:
+        """Give the reasoning's text, without its tags."""
         if self._tags is None:
             return ""
-        shares_a_token = bool(self._shared_token_prefix.strip())
-        return self._format.reasoning_text(self.ids[: self.answer_start + shares_a_token], self._tags)
+        n_tokens = self.answer_start
+        if self._shared_token_prefix.strip():
+            n_tokens += 1
+        return self._format.reasoning_text(self.ids[:n_tokens], self._tags)
 
     def _look_for_start(self) -> None:
         text = self._pending.lstrip()
-        paired = [tags for tags in self._format.tags if tags.start]
+        paired = [tags for tags in self._format.tags if not tags.uses_channels]
         for tags in paired:
             # Some models skip their reasoning by writing the end tag alone.
             if text.startswith((tags.start, tags.end)):
                 self._tags = tags
                 self._phase = _Phase.REASONING
                 return
-        if not any(tag.startswith(text) for tags in paired for tag in tags):
+        may_become_a_tag = any(tag.startswith(text) for tags in paired for tag in tags)
+        if not may_become_a_tag:
             self._phase = _Phase.ANSWER
 
     def _look_for_end(self) -> None:
         assert self._tags is not None
-        _, found, after = self._pending.partition(self._tags.end)
-        if found:
+        _, end_tag, after = self._pending.partition(self._tags.end)
+        if end_tag:
             self._phase = _Phase.GAP
             self._pending = after
         else:

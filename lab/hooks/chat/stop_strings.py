@@ -10,6 +10,8 @@ _SPARE_TOKENS = 2
 
 
 class StopStrings:
+    """One row's stop strings."""
+
     def __init__(self, strings: Sequence[str], tokenizer: Any) -> None:
         if tokenizer is None:
             raise InputError("stop strings need a tokenizer, and this model has none")

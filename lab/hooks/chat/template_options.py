@@ -39,23 +39,28 @@ class TemplateRenderer:
             self._date_arguments["chat_template"] = _STRFTIME_MACRO + self.source
             self._date_arguments["pinned_date_codes"] = _date_codes(date)
         self.thinking_switch = next(filter(self._changes_the_prompt, THINKING_SWITCHES), None)
+        """The name of the option that turns this template's thinking on and off, if it has one."""
         if self.thinking_switch and not any(name in user_options for name in _THINKING_OPTIONS):
             self.options[self.thinking_switch] = False
 
-    def apply(self, chat: Chat, *, ask: bool, **changes: Any) -> str:
-        """Render the chat. With `ask`, the generation prompt follows it."""
+    def apply(self, chat: Chat, *, add_generation_prompt: bool, **changes: Any) -> str:
+        """Render the chat as text. `changes` override the options for this call."""
         options = {**self.options, **changes, **self._date_arguments}
         for name in THINKING_SWITCHES:
             if options.get(name) is None:  # None leaves the choice to the template.
                 options.pop(name, None)
-        return self._tokenizer.apply_chat_template(list(chat), tokenize=False, add_generation_prompt=ask, **options)
+        return self._tokenizer.apply_chat_template(
+            list(chat), tokenize=False, add_generation_prompt=add_generation_prompt, **options
+        )
 
     def _changes_the_prompt(self, switch: str) -> bool:
         if switch not in self.source:
             return False
         chat = [{"role": "user", "content": "Hello"}]
         with suppress(TemplateError, TypeError):
-            return self.apply(chat, ask=True, **{switch: True}) != self.apply(chat, ask=True, **{switch: False})
+            switched_on = self.apply(chat, add_generation_prompt=True, **{switch: True})
+            switched_off = self.apply(chat, add_generation_prompt=True, **{switch: False})
+            return switched_on != switched_off
         return False
 
 

@@ -1,4 +1,4 @@
-"""Text that the chat template has already been applied to, as in the prompt column of a table of results."""
+"""Reads text that the chat template has already been applied to, as in the prompt column of a table of results."""
 
 from lab.chats import Chat
 from lab.errors import InputError
@@ -32,7 +32,8 @@ def read_templated(question: Chat, reply: str | None, tags: TemplateTags) -> Ans
     before, header, last_turn = text.rpartition(tags.header)
     closing = tags.closing.strip()
     after_reply = last_turn.partition(closing)[2] if closing else ""
-    if not header or (after_reply.strip() and _ends_in(text, tags.user_closing)):
+    ends_in_later_user_turn = bool(after_reply.strip()) and _ends_in(text, tags.user_closing)
+    if not header or ends_in_later_user_turn:
         prompt = _with_trailing_space(text, tags.user_closing) + tags.generation_prompt
     elif _ends_in(last_turn, closing):
         if reply is not None:
@@ -41,15 +42,16 @@ def read_templated(question: Chat, reply: str | None, tags: TemplateTags) -> Ans
     else:
         prompt = _with_trailing_space(text, tags.generation_prompt)
     if reply is None:
-        return AnsweredText(prompt, "", "", "")
+        return AnsweredText(prompt)
     return AnsweredText(prompt, tags.way_to_answer(prompt), reply, tags.closing)
 
 
 def _finished_chat(up_to_header: str, last_turn: str, tags: TemplateTags) -> AnsweredText:
+    """Cut a text that ends in a reply where the generation prompt would end."""
     after_header = tags.generation_prompt.partition(tags.header)[2]
     if not last_turn.startswith(after_header):
         after_header = ""
-    return AnsweredText(up_to_header + after_header, "", last_turn[len(after_header) :], tags.closing)
+    return AnsweredText(up_to_header + after_header, reply=last_turn.removeprefix(after_header), closing=tags.closing)
 
 
 def _ends_in(text: str, tag: str) -> bool:

@@ -1,4 +1,4 @@
-"""Prompts to token ids with named spans. Each prompt is tokenised once."""
+"""Turns a prompt into token ids, and notes where its system turn, its prompt and its reply end."""
 
 import json
 import operator
@@ -14,10 +14,11 @@ from lab.errors import InputError
 from lab.hooks.chat.reasoning import KNOWN_TAGS, ReplyFormat, ReplyLimits, ReplyParser
 from lab.hooks.chat.templates import ChatTemplate, ChatText
 
-_BYTES_A_CHARACTER = 4
-# Texts to put before another. At least one of them does not merge with its start.
+# This is the limit of UTF-8. A token holds at least one byte, so no character spans more tokens.
+_MAX_BYTES_PER_CHARACTER = 4
+# These stand for "other text" before a text. At least one of them does not merge with that text's first token.
 _ANCHORS = (".", "1", "\n", "x")
-# More than any think tag or header of a turn takes.
+# No think tag or header of a turn takes this many tokens.
 _MAX_TAG_TOKENS = 32
 # Each chat of a data set may have tools of its own, so only the latest encoders are kept.
 _MAX_TOOL_ENCODERS = 64
@@ -31,6 +32,7 @@ class Tokens:
     prompt_end: int
     reply_end: int
     system_end: int | None = None
+    """Where the system turn ends, if the chat starts with one."""
     lead: int = field(default=0, repr=False)
     """How many of the prompt's last tokens the model would generate itself, such as an empty think block."""
     split: Callable[[Sequence[int]], list[str]] | None = field(default=None, repr=False, compare=False)
@@ -44,6 +46,12 @@ class Tokens:
     def find(self, text: str) -> list[int]:
         """Give the indices of the tokens that hold `text`, wherever it occurs.
 
+        Args:
+            text: The text to look for. It is an error if it does not occur.
+
+        Returns:
+            The index of every token that overlaps an occurrence, in order.
+
         Example:
             tokens = model.tokenize("When Mary and John met, John waved to")
             second_john = tokens.find("John")[-1]
@@ -52,18 +60,18 @@ class Tokens:
         spans = [match.span() for match in re.finditer(re.escape(text), "".join(pieces))] if text else []
         if not spans:
             raise InputError(f"{text!r} does not occur in the prompt")
-        found = []
+        indices = []
         start = 0
         for index, piece in enumerate(pieces):
             # An empty piece is the start of a character that a later token ends.
             end = start + max(len(piece), 1)
             if any(start < span_end and span_start < end for span_start, span_end in spans):
-                found.append(index)
+                indices.append(index)
             start += len(piece)
-        return found
+        return indices
 
     def __getstate__(self) -> dict[str, Any]:
-        """A row that goes to another process must not take the tokenizer along."""
+        """Leave out `split`, so that a row that goes to another process does not take the tokenizer along."""
         return vars(self) | {"split": None}
 
     @property
@@ -75,10 +83,11 @@ class Tokens:
         return self.ids[self.prompt_end : self.reply_end]
 
     def opened(self) -> "Tokens":
-        """The same tokens as one prompt to go on from: a reply becomes a prefill."""
+        """Give the same tokens as one prompt to go on from, so that a reply becomes a prefill."""
         return Tokens(self.ids[: self.reply_end], self.reply_end, self.reply_end, self.system_end, split=self.split)
 
     def answered(self, reply: Sequence[int]) -> "Tokens":
+        """Give the same prompt with this reply, and without closing tags."""
         ids = (*self.prompt, *reply)
         return Tokens(ids, self.prompt_end, len(ids), self.system_end, self.lead, self.split)
 
@@ -88,6 +97,8 @@ class Tokens:
 
 
 class ChatEncoder:
+    """One model's tokenizer and chat template. It knows how the model is prompted, and how its replies are marked."""
+
     def __init__(self, tokenizer: Any, template_options: Mapping[str, Any]) -> None:
         self.tokenizer = tokenizer
         self._template = ChatTemplate(tokenizer, template_options)
@@ -108,20 +119,21 @@ class ChatEncoder:
 
     @cached_property
     def reply_format(self) -> ReplyFormat:
-        """A fine-tune can teach think tags that the template knows nothing of, so all known ones count."""
+        """How this model marks reasoning in its replies."""
+        # A fine-tune can teach think tags that the template knows nothing of, so all known ones count.
         tags = self._template.tags
-        own_tags = [tags.reasoning] if tags.reasoning else []
-        return ReplyFormat(self.tokenizer, tags.header, list(dict.fromkeys([*own_tags, *KNOWN_TAGS])))
+        template_reasoning_tags = [tags.reasoning] if tags.reasoning else []
+        return ReplyFormat(self.tokenizer, tags.header, list(dict.fromkeys([*template_reasoning_tags, *KNOWN_TAGS])))
 
     @cached_property
     def thinking(self) -> Literal["on", "off"] | None:
         """Whether the template has the model think. None if it neither opens a think block nor has a switch."""
         tags = self._template.tags
         switch = self._template.renderer.thinking_switch
-        switched = self.template_options.get(switch) if switch else None
-        if switched or (switched is None and tags.way_to_answer(tags.generation_prompt)):
-            return "on"
-        return None if switched is None else "off"
+        setting = self.template_options.get(switch) if switch else None
+        if setting is not None:
+            return "on" if setting else "off"
+        return "on" if tags.way_to_answer(tags.generation_prompt) else None
 
     @cached_property
     def closing(self) -> tuple[int, ...]:
@@ -132,7 +144,7 @@ class ChatEncoder:
     def end_of_turn(self) -> int | None:
         """The first special token after a reply, unless the same token also ends reasoning, as with channels."""
         tags = self._template.tags
-        if not self.closing or (tags.reasoning and not tags.reasoning.start):
+        if not self.closing or (tags.reasoning and tags.reasoning.uses_channels):
             return None
         return next((token for token in self.closing if token in tags.added_tokens.values()), None)
 
@@ -144,6 +156,7 @@ class ChatEncoder:
         return self.encode_text(self._template.tags.way_to_answer(tail))
 
     def has_reasoning(self, reply: str) -> bool:
+        """Say whether a reply's text holds the end of a think block."""
         return any(tags.end in reply for tags in self.reply_format.tags)
 
     def parse_reply(self, prompt: Sequence[int], reply: Sequence[int]) -> ReplyParser:
@@ -155,6 +168,7 @@ class ChatEncoder:
         return parser
 
     def encode(self, prompt: Prompt, reply: str | Sequence[int] | None = None) -> Tokens:
+        """Tokenise a string, a chat or a list of ids, with the reply that follows it, if there is one."""
         turns = _as_turns(prompt)
         if self.tokenizer is None and (turns is not None or isinstance(reply, str)):
             raise InputError("this model has no tokenizer, so it takes token ids only")
@@ -183,22 +197,31 @@ class ChatEncoder:
         return self.encode_text(text)
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Give the text of these tokens, without special tokens."""
         return self.reply_format.decode(ids)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        """Each token's part of the text. A character that spans tokens goes to the last of them."""
+        """Give each token's part of the text. A character that spans tokens goes to the last of them."""
         if self.tokenizer is None:
             return [f"<{token}>" for token in ids]
-        pieces, context, start = [], 0, 0
+        pieces = []
+        previous_start = 0
+        start = 0
         for stop in range(1, len(ids) + 1):
-            # After the piece before it, since some decoders drop a leading space.
-            before, after = (self.tokenizer.decode(list(ids[context:end])) for end in (start, stop))
-            unfinished = after.endswith("\ufffd") and stop < len(ids) and stop - start < _BYTES_A_CHARACTER
-            pieces.append("" if unfinished else after[len(before) :])
-            context, start = (context, start) if unfinished else (start, stop)
+            # A piece is decoded after the piece before it, since some decoders drop a leading space.
+            previous_text = self.tokenizer.decode(list(ids[previous_start:start]))
+            text = self.tokenizer.decode(list(ids[previous_start:stop]))
+            may_continue = stop < len(ids) and stop - start < _MAX_BYTES_PER_CHARACTER
+            if text.endswith("\N{REPLACEMENT CHARACTER}") and may_continue:
+                pieces.append("")
+            else:
+                pieces.append(text[len(previous_text) :])
+                previous_start = start
+                start = stop
         return pieces
 
     def _render(self, chat: Chat) -> ChatText:
+        """Apply the template, and refuse a chat whose tool definitions it would drop."""
         chat, tools = split_tools(chat)
         text = self.with_tools(tools)._template.render(chat)
         if not tools or "tools" in self.template_options:
@@ -216,33 +239,38 @@ class ChatEncoder:
 
     def _encode_chat(self, chat: Chat) -> Tokens:
         text = self._render(chat)
-        ids = self._opening(text.prompt)
+        ids = self._encode_from_start(text.prompt)
         generation_start = len(ids)
         if text.lead:
-            ids, generation_start = self._join(ids, text.prompt, text.lead)
+            ids, generation_start = self._extend(ids, text.prompt, text.lead)
         prompt_end = len(ids)
         if text.reply:
-            ids, prompt_end = self._join(ids, text.prompt + text.lead, text.reply)
+            ids, prompt_end = self._extend(ids, text.prompt + text.lead, text.reply)
         reply_end = len(ids)
         if text.closing:
             ids += self.encode_text(text.closing)
-        system_end = common_length(self._opening(text.system), ids) if text.system else None
+        system_end = common_length(self._encode_from_start(text.system), ids) if text.system else None
         return Tokens(ids, prompt_end, reply_end, system_end, lead=max(prompt_end - generation_start, 0))
 
-    def _join(self, prompt_ids: tuple[int, ...], prompt: str, reply: str) -> tuple[tuple[int, ...], int]:
-        """Keep the prompt's ids as generation sees them, unless that would change the text."""
-        whole = self._opening(prompt + reply)
-        shared = common_length(prompt_ids, whole)
-        if shared == len(prompt_ids):
-            return whole, shared
-        apart = prompt_ids + self.encode_text(reply)
-        if self.tokenizer.decode(list(apart)) == self.tokenizer.decode(list(whole)):
-            return apart, len(prompt_ids)
-        return whole, shared
+    def _extend(self, prompt_ids: tuple[int, ...], prompt: str, addition: str) -> tuple[tuple[int, ...], int]:
+        """Give the ids of `prompt + addition`, and the index at which the addition starts.
 
-    def _opening(self, text: str) -> tuple[int, ...]:
-        start = self.tokenizer.bos_token
-        has_start = self._template.exists or bool(start and text.startswith(start))
+        A tokenizer may merge the end of the prompt with the start of the addition. Generation never sees such a token,
+        so we keep the prompt's own ids, unless that would change the text.
+        """
+        together = self._encode_from_start(prompt + addition)
+        n_shared = common_length(prompt_ids, together)
+        if n_shared == len(prompt_ids):
+            return together, n_shared
+        apart = prompt_ids + self.encode_text(addition)
+        if self.tokenizer.decode(list(apart)) == self.tokenizer.decode(list(together)):
+            return apart, len(prompt_ids)
+        return together, n_shared
+
+    def _encode_from_start(self, text: str) -> tuple[int, ...]:
+        """Tokenise the start of a row. The tokenizer adds its special tokens only if no template or user has."""
+        start_token = self.tokenizer.bos_token
+        has_start = self._template.exists or bool(start_token and text.startswith(start_token))
         return tuple(self.tokenizer.encode(text, add_special_tokens=not has_start, verbose=False))
 
     def ends_in_generation_prompt(self, ids: Sequence[int]) -> bool:
@@ -251,10 +279,12 @@ class ChatEncoder:
         return text.endswith(self._template.tags.generation_prompt)
 
     def encode_text(self, text: str) -> tuple[int, ...]:
+        """Tokenise a text as it is, with no template and no special tokens."""
         return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 
 def _as_turns(prompt: Any) -> Chat | None:
+    """Give a string or a chat as a checked list of messages. Anything else, such as token ids, gives None."""
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}]
     if not isinstance(prompt, Sequence) or not prompt or not isinstance(prompt[0], Mapping):
@@ -275,5 +305,8 @@ def _as_ids(values: Any) -> tuple[int, ...]:
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+    """Count the tokens with which both sequences start."""
+    for index, (first_token, second_token) in enumerate(zip(first, second, strict=False)):
+        if first_token != second_token:
+            return index
+    return min(len(first), len(second))

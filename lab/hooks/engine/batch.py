@@ -1,4 +1,4 @@
-"""One batch's hooks on the stock model: its edits, its reads, and the early stop. Both paths use them."""
+"""Puts one batch's hooks on the stock model. They edit, read, and end a pass early, on either path."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -11,108 +11,124 @@ import torch
 from torch import Tensor, nn
 
 from lab.errors import InputError
-from lab.hooks.attention.interface import NAME as PACKED_ATTENTION
+from lab.hooks.attention.interface import PACKED_ATTENTION
 from lab.hooks.attention.kernels import without_cudnn_attention
 from lab.hooks.attention.taps import TAPPED, Queries, listening
-from lab.hooks.engine.cpu_kernels import shortcuts
+from lab.hooks.engine.cpu_kernels import faster_cpu_kernels
+from lab.hooks.engine.indexing import to_device_of
 from lab.hooks.engine.patterns import PatternReader
-from lab.hooks.engine.reads import Read, Reader
+from lab.hooks.engine.reads import ActivationReader, Read
 from lab.hooks.engine.rows import Ints, Layout, Point, Row
-from lab.hooks.engine.stream_edits import edit_rounds, to_device_of
+from lab.hooks.engine.stream_edits import edit_rounds
 from lab.hooks.engine.weight_edits import WeightEdits
 from lab.hooks.introspection.anatomy import Anatomy
 from lab.hooks.introspection.observation import first_output, hidden_input
 from lab.hooks.sites import INSIDE_ATTENTION, MODULE, block_of, find_tap
 
 
-class _Stopped(Exception):
+class _EarlyStop(Exception):
     """Carries a block's output out of the forward pass."""
 
 
 class Batch:
+    """Rows that run together, with their edits and their reader."""
+
     layout: Layout
     """The tokens of the pass that is running. The path sets it."""
 
     def __init__(
-        self, anatomy: Anatomy, rows: Sequence[Row], read: Read | None = None, new_tokens: int = 0, apart: bool = False
+        self,
+        anatomy: Anatomy,
+        rows: Sequence[Row],
+        read: Read | None = None,
+        new_tokens: int = 0,
+        separate_rows: bool = False,
     ) -> None:
+        """Prepare the rows' ids and edits. With `separate_rows`, no two rows share a token."""
         self.anatomy = anatomy
         self.rows = rows
-        self.lengths = np.array([len(row.tokens.ids) - row.unused for row in rows])
+        self.lengths = np.array([len(row.tokens.ids) - row.n_skipped for row in rows])
         self.ids = np.zeros((len(rows), self.lengths.max()), np.int64)
         for index, row in enumerate(rows):
-            self.ids[index, : self.lengths[index]] = row.tokens.ids[: self.lengths[index]]
+            length = self.lengths[index]
+            self.ids[index, :length] = row.tokens.ids[:length]
+
         self.rounds = edit_rounds(rows, self.ids.shape[1] + new_tokens)
         self.weights = WeightEdits(rows)
-        self.kinds = np.arange(len(rows)) if apart else self.weights.kinds
-        """Only rows of one kind may share tokens."""
-        self.reader = (PatternReader if read.site == "pattern" else Reader)(read, rows) if read else None
+        self.kinds = np.arange(len(rows)) if separate_rows else self.weights.kinds
+        """A number for each row. Only rows with the same number may share tokens."""
+        self._points = set(self.rounds)
+        """The points that are edited or read."""
+        self.reader: ActivationReader | None = None
+        if read:
+            self.reader = PatternReader(read, rows) if read.site == "pattern" else ActivationReader(read, rows)
+            self._points |= self.reader.points
+
         self.gradient_probes: dict[Point, Tensor] | None = None
         """If this is a dict, each point that is read has zeros added to it, whose gradient is the activation's."""
         self.blocks_return_tuples = False
         self.head_sees_all_tokens = False
-        self._points = set(self.rounds) | (self.reader.points if self.reader else set())
         self._last_block: int | None = None
-        self._kept: Ints | None = None
+        self._tokens_for_head: Ints | None = None
         self._first_block = anatomy.blocks[0]
         self._block_input = Tensor()
         self._layers_by_module: dict[nn.Module, int] = {}
 
     @contextmanager
     def running(self, attention: str) -> Iterator[None]:
-        """Our hooks come after the user's own, so theirs fire once and their changes are kept."""
-        anatomy, names = self.anatomy, self.weights.names
+        """Put the batch's hooks and the named attention on the model, for the length of the block.
+
+        Our hooks come after the user's own, so theirs fire once and their changes are kept.
+        """
+        anatomy = self.anatomy
         taps_attention = any(site in INSIDE_ATTENTION for site, _ in self._points)
         if taps_attention:
             self._layers_by_module = anatomy.layers_by_module()
             attention = TAPPED.get(attention, attention)
         with anatomy.borrowed(attention), without_cudnn_attention(), ExitStack() as hooks:
-            for name, projection in anatomy.projections.items() if names else ():
-                if name in names:
-                    hooks.enter_context(projection.module.register_forward_hook(partial(self._on_projection, name)))
-            for name, experts in anatomy.fused_experts.items():
-                if any(f"{name}.{short}" in names for short, _ in experts.named_parameters(recurse=False)):
-                    hooks.enter_context(experts.register_forward_hook(partial(self._on_experts, name)))
+            if self.weights.names:
+                self._hook_weights(hooks)
+            # Every block is hooked, because a stage may end at any of them.
             points = self._points | {("residual", layer) for layer in range(anatomy.n_layers)}
-            # The stream after the attention holds the edits of the block's input and of the attention's output.
+            # `residual_mid` goes last, as it must hold the edits of the block's input and of the attention's output.
             for point in sorted(points, key=lambda point: point[0] == "residual_mid"):
-                self._add_hooks(point, hooks)
+                self._hook_point(point, hooks)
             if taps_attention:
                 hooks.enter_context(listening(self))
             hooks.enter_context(anatomy.model.get_output_embeddings().register_forward_pre_hook(self._on_head))
-            # The padded path stays stock: it is what the packed path is checked against.
+            # The padded path stays stock, because the packed path is checked against it.
             if attention == PACKED_ATTENTION:
-                hooks.enter_context(shortcuts(anatomy))
+                hooks.enter_context(faster_cpu_kernels(anatomy))
             yield
 
     def run_to(self, last_block: int, **inputs: Any) -> Tensor:
-        """That block's output as [tokens, d_model], before any edit or read of it."""
+        """Run the model up to a block, and give that block's output [tokens, d_model] before any edit or read of it."""
         self._last_block = last_block
         try:
             self.anatomy.model(**inputs, use_cache=False)
-        except _Stopped as stop:
+        except _EarlyStop as stop:
             return stop.args[0]
         finally:
             self._last_block = None
         raise InputError(f"this model's forward pass never ran block {last_block}")
 
     def run_for_logits(self, tokens: Ints, **inputs: Any) -> Tensor:
-        """[len(tokens), vocabulary]. The head sees those tokens alone."""
-        self._kept = tokens
+        """Run the whole model, and give the logits [len(tokens), vocabulary]. The head sees only those tokens."""
+        self._tokens_for_head = tokens
         try:
             logits = self.anatomy.model(**inputs, use_cache=False).logits.flatten(0, -2)
-            return logits if self._kept is None else logits[to_device_of(logits, tokens)]
+            head_has_selected = self._tokens_for_head is None
+            return logits if head_has_selected else logits[to_device_of(logits, tokens)]
         finally:
-            self._kept = None
+            self._tokens_for_head = None
 
     def activations(self) -> list[dict[int, Tensor]]:
         """Give what has been read so far, for each row by layer."""
-        layers = self.reader.read.layers if self.reader else ()
-        by_layer = {layer: self.reader.result(layer) for layer in layers if self.reader}
+        by_layer = {layer: self.reader.result(layer) for layer in self.reader.read.layers} if self.reader else {}
         return [{layer: values[row] for layer, values in by_layer.items()} for row in range(len(self.rows))]
 
     def visit(self, point: Point, hidden: Tensor) -> Tensor:
-        """Edit, then read, [tokens, width]."""
+        """Apply a point's edits to activations [tokens, width], read the result if it is wanted, and return it."""
         for edit_round in self.rounds.get(point, ()):
             hidden = edit_round.apply(hidden, self.layout)
         if self.reader and point in self.reader.points:
@@ -134,7 +150,18 @@ class Batch:
         if isinstance(self.reader, PatternReader) and layer in self.reader.read.layers:
             self.reader.take_pattern(layer, pattern_of, self.layout)
 
-    def _add_hooks(self, point: Point, hooks: ExitStack) -> None:
+    def _hook_weights(self, hooks: ExitStack) -> None:
+        edited_names = self.weights.names
+        for name, projection in self.anatomy.projections.items():
+            if name in edited_names:
+                hooks.enter_context(projection.module.register_forward_hook(partial(self._on_projection, name)))
+        for name, experts in self.anatomy.fused_experts.items():
+            weight_names = (f"{name}.{weight_name}" for weight_name, _ in experts.named_parameters(recurse=False))
+            if not edited_names.isdisjoint(weight_names):
+                hooks.enter_context(experts.register_forward_hook(partial(self._on_experts, name)))
+
+    def _hook_point(self, point: Point, hooks: ExitStack) -> None:
+        """Hook the module that holds a point. A point inside the attention function needs no hook."""
         side, module, shape = find_tap(self.anatomy, *point)
         width = math.prod(shape)
         if side == "output":
@@ -147,41 +174,43 @@ class Batch:
             hooks.enter_context(block.register_forward_pre_hook(self._keep_block_input, with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(partial(self._on_stream_after, point)))
 
-    def _flat(self, point: Point, width: int, hidden: Tensor) -> Tensor:
+    def _by_token(self, point: Point, width: int, hidden: Tensor) -> Tensor:
         if hidden.numel() != len(self.layout.rows) * width:
             raise InputError(f"this model's {point[0]} stream has shape {list(hidden.shape)}, not one vector a token")
         return hidden.reshape(-1, width)
 
     def _on_input(self, point: Point, width: int, _module: nn.Module, args: Any, kwargs: Any) -> Any:
         hidden = hidden_input(args, kwargs)
-        hidden = self.visit(point, self._flat(point, width, hidden)).view(hidden.shape)
-        return ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
+        hidden = self.visit(point, self._by_token(point, width, hidden)).view(hidden.shape)
+        if args:
+            return (hidden, *args[1:]), kwargs
+        return args, kwargs | {"hidden_states": hidden}
 
     def _keep_block_input(self, _block: nn.Module, args: Any, kwargs: Any) -> None:
         self._block_input = hidden_input(args, kwargs)
 
     def _on_stream_after(self, point: Point, _module: nn.Module, _args: Any, output: Any) -> Any:
-        """No module gives this stream. So it is changed through what the attention adds to it."""
+        """Visit the stream after the attention. No module returns it, so an edit goes into the attention's output."""
         written = first_output(output)
         stream = self._block_input.to(written.device).view(written.shape) + written
-        visited = self.visit(point, self._flat(point, self.anatomy.d_model, stream)).view(stream.shape)
+        visited = self.visit(point, self._by_token(point, self.anatomy.d_model, stream)).view(stream.shape)
         return _with_first(output, written + (visited - stream).to(written.dtype))
 
     def _on_output(self, point: Point, width: int, _module: nn.Module, _args: Any, output: Any) -> Any:
         if point[0] == "residual":
             self.blocks_return_tuples = isinstance(output, tuple | list)
-        last = point == ("residual", self._last_block)
-        if not last and point not in self._points:
+        is_last_block = point == ("residual", self._last_block)
+        if not is_last_block and point not in self._points:
             return None
         # A later stage of the packed path runs what precedes the blocks again, and then drops its output.
         is_later_stage = self.anatomy.blocks[0] is not self._first_block
         if point[0] == MODULE and is_later_stage and block_of(self.anatomy, point) < 0:
             return None
         hidden = first_output(output)
-        flat = self._flat(point, width, hidden)
-        if last:
-            raise _Stopped(flat)
-        return _with_first(output, self.visit(point, flat).view(hidden.shape))
+        by_token = self._by_token(point, width, hidden)
+        if is_last_block:
+            raise _EarlyStop(by_token)
+        return _with_first(output, self.visit(point, by_token).view(hidden.shape))
 
     def _on_projection(self, name: str, _module: nn.Module, args: Any, output: Tensor) -> Tensor:
         return self.weights.branch(name, args[0], output, self.layout)
@@ -190,11 +219,14 @@ class Batch:
         return self.weights.rerun_experts(name, module, args, output, self.layout)
 
     def _on_head(self, _module: nn.Module, args: Any) -> Any:
-        if self._kept is None or self.head_sees_all_tokens:
+        if self._tokens_for_head is None or self.head_sees_all_tokens:
             return None
-        hidden, kept, self._kept = args[0].flatten(0, -2), self._kept, None
-        return (hidden[to_device_of(hidden, kept)][None], *args[1:])
+        hidden = args[0].flatten(0, -2)
+        selected = hidden[to_device_of(hidden, self._tokens_for_head)]
+        self._tokens_for_head = None  # This tells `run_for_logits` that the tokens have been selected.
+        return (selected[None], *args[1:])
 
 
 def _with_first(output: Any, hidden: Tensor) -> Any:
+    """Put `hidden` in place of a module's output, or of its first output if it has several."""
     return type(output)((hidden, *output[1:])) if isinstance(output, tuple | list) else hidden

@@ -15,16 +15,22 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from lab.hooks.introspection.anatomy import Anatomy
 
-_LEAST_WEIGHTS = 2**16
+# For a smaller layer, the cost of calling oneDNN outweighs its faster product.
+_MIN_WEIGHTS = 2**16
+# For this many tokens, oneDNN is faster with its operands swapped.
 _FEW_TOKENS = range(5, 65)
-_TOKENS_A_CHUNK = 1024
+# An MLP's wide middle for this many tokens stays in the processor's cache.
+_TOKENS_PER_CHUNK = 1024
 
 
 @contextmanager
-def shortcuts(anatomy: Anatomy) -> Iterator[None]:
-    """Enter after the batch's hooks are in place. Hooks on a module fire as ever, since only its `forward` changes."""
+def faster_cpu_kernels(anatomy: Anatomy) -> Iterator[None]:
+    """Replace some modules' `forward` for the length of the block. Their hooks fire as before.
+
+    Enter this after the batch's hooks are in place, because it leaves alone an MLP that has hooks inside it.
+    """
     applies = anatomy.device.type == "cpu" and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
-    faster = dict(_find(anatomy)) if applies else {}
+    faster = dict(_faster_forwards(anatomy)) if applies else {}
     try:
         for module, forward in faster.items():
             vars(module)["forward"] = forward
@@ -38,8 +44,8 @@ def shortcuts(anatomy: Anatomy) -> Iterator[None]:
 def head_for_tokens(anatomy: Anatomy, vocabulary: Sequence[int]) -> Iterator[bool]:
     """Have the head compute the logits of these tokens alone, and say whether it can."""
     head = anatomy.model.get_output_embeddings()
-    replaced = vars(head).get("forward")
-    is_stock = replaced is None or getattr(replaced, "func", None) is _linear
+    earlier_forward = vars(head).get("forward")
+    is_stock = earlier_forward is None or getattr(earlier_forward, "func", None) is _linear
     if type(head) is not nn.Linear or not is_stock or type(head.weight) is not nn.Parameter:
         yield False
         return
@@ -52,30 +58,38 @@ def head_for_tokens(anatomy: Anatomy, vocabulary: Sequence[int]) -> Iterator[boo
         yield True
     finally:
         del vars(head)["forward"]
-        if replaced is not None:
-            vars(head)["forward"] = replaced
+        if earlier_forward is not None:
+            vars(head)["forward"] = earlier_forward
 
 
-def _find(anatomy: Anatomy) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
-    for module in anatomy.model.modules() if prefers_onednn() else ():
-        if _is_plain_linear(module) and module.weight.numel() >= _LEAST_WEIGHTS:
-            yield module, partial(_linear, module)
+def _faster_forwards(anatomy: Anatomy) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
+    if prefers_onednn():
+        for module in anatomy.model.modules():
+            if _is_plain_linear(module) and module.weight.numel() >= _MIN_WEIGHTS:
+                yield module, partial(_linear, module)
     for block in anatomy.blocks:
+        for part in block.children():
+            if _is_plain_rms_norm(part):
+                yield part, partial(_rms_norm, part)
         mlp = getattr(block, "mlp", None)
-        if mlp is not None and _is_gated_mlp(mlp):
+        if mlp is None:
+            continue
+        if _is_gated_mlp(mlp):
             yield mlp, partial(_in_chunks, mlp.forward)
-        yield from ((part, partial(_rms_norm, part)) for part in block.children() if _is_plain_rms_norm(part))
-        for part in mlp.children() if mlp is not None else ():
+        for part in mlp.children():
             if type(part) is NewGELUActivation and "forward" not in vars(part):
                 yield part, _tanh_gelu
 
 
 @cache
 def prefers_onednn() -> bool:
-    """MKL, which torch multiplies with, gains nothing from AMD's AVX-512. A timing would differ from run to run."""
+    """Say whether this is an AMD processor with AVX-512, from which torch's default library, MKL, gains nothing.
+
+    We go by the processor's name, because a timing could choose differently from run to run.
+    """
     name = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
-    wide = "AMD" in name and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return wide and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    is_amd_avx512 = "AMD" in name and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_amd_avx512 and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
 
 def _is_plain_linear(module: nn.Module) -> bool:
@@ -85,7 +99,9 @@ def _is_plain_linear(module: nn.Module) -> bool:
 
 
 def _linear(module: Any, inputs: Tensor) -> Tensor:
-    product, flat = torch.ops.mkldnn._linear_pointwise.default, inputs.reshape(-1, inputs.shape[-1])
+    """Compute a linear layer with oneDNN. The operator's last three arguments say that no activation follows."""
+    product = torch.ops.mkldnn._linear_pointwise.default
+    flat = inputs.reshape(-1, inputs.shape[-1])
     if len(flat) in _FEW_TOKENS and module.bias is None:
         # oneDNN repacks its second operand on every call, so that had better be the small one.
         outputs = product(module.weight, flat, None, "none", [], "").T.contiguous()
@@ -95,14 +111,17 @@ def _linear(module: Any, inputs: Tensor) -> Tensor:
 
 
 def _is_plain_rms_norm(module: nn.Module) -> bool:
-    """Many architectures carry a copy of Llama's, which compiles to the same instructions."""
-    own, llamas = getattr(type(module).forward, "__code__", None), LlamaRMSNorm.forward.__code__
-    same = own and all(getattr(own, part) == getattr(llamas, part) for part in ("co_code", "co_names", "co_consts"))
-    return bool(same) and "forward" not in vars(module) and module.weight.dtype == torch.float32
+    """Recognise Llama's RMSNorm by its bytecode, because many architectures carry a copy under another name."""
+    code = getattr(type(module).forward, "__code__", None)
+    if code is None:
+        return False
+    llama_code = LlamaRMSNorm.forward.__code__
+    is_copy = all(getattr(code, part) == getattr(llama_code, part) for part in ("co_code", "co_names", "co_consts"))
+    return is_copy and "forward" not in vars(module) and module.weight.dtype == torch.float32
 
 
 def _rms_norm(module: Any, hidden: Tensor) -> Tensor:
-    """With one temporary of the input's size in place of three."""
+    """Compute RMSNorm with one temporary of the input's size, where transformers makes three."""
     if hidden.dtype != torch.float32:
         return type(module).forward(module, hidden)
     variance = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square_() / hidden.shape[-1]
@@ -110,19 +129,19 @@ def _rms_norm(module: Any, hidden: Tensor) -> Tensor:
 
 
 def _tanh_gelu(hidden: Tensor) -> Tensor:
-    """GPT-2's activation in one kernel, where transformers writes it out in eight."""
+    """Compute GPT-2's activation in one kernel, where transformers uses eight."""
     return nn.functional.gelu(hidden, approximate="tanh")
 
 
 def _is_gated_mlp(mlp: nn.Module) -> bool:
-    """Such a module treats each token alone. A hook inside it, ours or the user's, expects all tokens at once."""
+    """Say whether the MLP can run in chunks. It must treat each token alone, and have no hook that expects them all."""
     parts = dict(mlp.named_children())
     hooked = any(part._forward_hooks or part._forward_pre_hooks for child in parts.values() for part in child.modules())
     return parts.keys() == {"gate_proj", "up_proj", "down_proj", "act_fn"} and not hooked and "forward" not in vars(mlp)
 
 
 def _in_chunks(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The wide middle of a chunk stays in the processor's cache, and its memory is used again for the next."""
-    if kwargs or len(args) != 1 or args[0].shape[-2] <= 2 * _TOKENS_A_CHUNK:
+    """Run an MLP on a chunk of tokens at a time, so that each chunk reuses the memory of the one before."""
+    if kwargs or len(args) != 1 or args[0].shape[-2] <= 2 * _TOKENS_PER_CHUNK:
         return forward(*args, **kwargs)
-    return torch.cat([forward(chunk) for chunk in args[0].split(_TOKENS_A_CHUNK, dim=-2)], dim=-2)
+    return torch.cat([forward(chunk) for chunk in args[0].split(_TOKENS_PER_CHUNK, dim=-2)], dim=-2)

@@ -7,35 +7,38 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lab.hooks.engine.indexing import to_device_of
 from lab.hooks.engine.rows import Ints, Row
 from lab.hooks.engine.sampling import sample, truncate
-from lab.hooks.engine.stream_edits import to_device_of
 from lab.seeds import stream
 
-# Already greedy. Any lower, and scaled logits could overflow float32.
-_COLDEST = 1e-20
+# This is already greedy. With a lower temperature, the scaled logits could overflow float32.
+_MIN_TEMPERATURE = 1e-20
 # Sorting takes several copies of the logits, for which a batch's budget has no room.
 _ROWS_TRUNCATED_AT_ONCE = 64
 
 
 class Decoding:
+    """Follows a batch's replies as they grow. A path calls `advance` with the logits of each pass."""
+
     def __init__(self, rows: Sequence[Row], new_tokens: int, stop_ids: Collection[int], run_last: bool = False) -> None:
-        """With `run_last`, the final token goes through the model too, so that it can be read."""
+        """Start with empty replies. With `run_last`, the final token goes through the model too, to be read."""
         self.rows = rows
         self.new_tokens = new_tokens
-        self.passes = new_tokens + run_last
+        self.passes = new_tokens + 1 if run_last else new_tokens
         self.replies: list[list[int]] = [[] for _ in rows]
         self.stopped = np.zeros(len(rows), bool)
         self.live = np.arange(len(rows))
         """The rows whose newest token goes through the model next."""
         self.newest = np.zeros(0, np.int64)
+        """The newest token of each live row."""
         self.step = 0
         self._run_last = run_last
         self._stop_ids = list(stop_ids)
         self._parsers = {index: row.new_parser() for index, row in enumerate(rows) if row.new_parser}
-        self._full = np.zeros(len(rows), bool)
+        self._is_done = np.zeros(len(rows), bool)
         self._temperatures = np.array([row.temperature for row in rows])
-        self._draws = {
+        self._generators = {
             index: stream("sampling", row.seed, row.tokens.ids) for index, row in enumerate(rows) if row.temperature
         }
 
@@ -43,11 +46,11 @@ class Decoding:
         """Take the live rows' logits. When no row is live afterwards, the batch is done."""
         if self.step < self.new_tokens:
             tokens = self.choose(logits).cpu().numpy()
-            # A row whose answer is full stayed for this one pass, so that its last token could be read.
-            full = self._full[self.live]
-            stops = np.isin(tokens, self._stop_ids) & ~full
-            self.stopped[self.live[stops]] = True
-            goes_on = ~(stops | full)
+            # A row that its parser has ended stayed for this one pass, so that its last token could be read.
+            was_done = self._is_done[self.live]
+            drew_stop_token = np.isin(tokens, self._stop_ids) & ~was_done
+            self.stopped[self.live[drew_stop_token]] = True
+            goes_on = ~(drew_stop_token | was_done)
             self.live = self.live[goes_on]
             self.newest = tokens[goes_on]
             for row, token in zip(self.live.tolist(), self.newest.tolist(), strict=True):
@@ -62,7 +65,7 @@ class Decoding:
         self.replies[row].append(token)
         if row in self._parsers:
             self._parsers[row].add(token)
-            self._full[row] = self._parsers[row].is_done
+            self._is_done[row] = self._parsers[row].is_done
 
     def _drop_rows_at_stop_strings(self) -> None:
         ended = [row for row, parser in self._parsers.items() if parser.met_stop_string]
@@ -71,14 +74,16 @@ class Decoding:
         self.newest = self.newest[goes_on]
 
     def choose(self, logits: Tensor) -> Tensor:
+        """Pick each live row's next token: the likeliest at temperature 0, and otherwise a sample."""
         tokens = logits.argmax(dim=-1)
         sampled = np.flatnonzero(self._temperatures[self.live])
         if len(sampled):
-            rows, index = self.live[sampled], to_device_of(logits, sampled)
+            rows = self.live[sampled]
+            index = to_device_of(logits, sampled)
             temperatures = torch.tensor(self._temperatures[rows], dtype=torch.float32, device=logits.device)
-            scaled = logits[index].float() / temperatures[:, None].clamp(min=_COLDEST)
+            scaled = logits[index].float() / temperatures[:, None].clamp(min=_MIN_TEMPERATURE)
             self._truncate(scaled, rows)
-            tokens[index] = sample(scaled, [self._draws[row] for row in rows.tolist()])
+            tokens[index] = sample(scaled, [self._generators[row] for row in rows.tolist()])
         return tokens
 
     def _truncate(self, logits: Tensor, rows: Ints) -> None:

@@ -1,6 +1,9 @@
-"""Each row's own LoRA gradient from one backward pass.
+"""Takes each row's own LoRA gradient from one backward pass.
 
-A linear layer's gradient is a sum over tokens of outer products, so a hook can sum each row's tokens apart.
+A LoRA adds `scale * B @ A @ x` to a linear layer's output. With g as the gradient in that output, the gradients are
+sums over tokens, so a hook can sum each row's tokens apart:
+
+    gradient of B = sum of outer(g, scale * A @ x)        gradient of A = sum of outer(scale * B.T @ g, x)
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -13,64 +16,76 @@ import torch
 from torch import Tensor, nn
 
 from lab.hooks.engine.batch import Batch
-from lab.hooks.engine.stream_edits import to_device_of
+from lab.hooks.engine.indexing import to_device_of
 
 Matrix = tuple[str, str]
-"""A linear layer's name, and A or B."""
+"""A linear layer's name, and "A" or "B"."""
 
 
 class Reduction(NamedTuple):
-    """What is kept of gradients that would be too large to hold."""
+    """Says what is kept of gradients that would be too large to hold."""
 
     width: int
     add: Callable[[Matrix, Tensor, Tensor], None]
     """Takes one matrix's gradients [rows, rank x features], and adds them to the totals [rows, width]."""
 
 
-class Taps:
-    """`factors` are (down, scaled up), and `scale` is the LoRA's. With no `up`, only B has a gradient."""
+class ExampleGradientHooks:
+    """Collects one batch's per-row gradients in `totals`, during a backward pass to `anchor`."""
 
     def __init__(
         self, batch: Batch, factors: Mapping[str, tuple[Tensor, Tensor | None]], scale: float, reduction: Reduction
     ) -> None:
-        self._batch, self._factors, self._scale, self._add = batch, factors, scale, reduction.add
+        """Take each layer's `factors` as (A.T, scale * B.T). If the second is None, only B has a gradient."""
+        self._batch = batch
+        self._factors = factors
+        self._scale = scale
+        self._add = reduction.add
         self.totals = torch.zeros(len(batch.rows), reduction.width, device=batch.anatomy.device)
         self.anchor = torch.zeros((), requires_grad=True)
-        """Every tapped output depends on it, so its gradient passes all of them and needs no weight's."""
+        """A zero that is added to every hooked output. Its gradient passes them all, without any weight's."""
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
+    def attached(self) -> Iterator[None]:
+        """Hook the layers for the length of a forward pass."""
         projections = self._batch.anatomy.projections
         with ExitStack() as hooks:
             for name in self._factors:
-                hooks.enter_context(projections[name].module.register_forward_hook(partial(self._forward, name)))
+                hooks.enter_context(projections[name].module.register_forward_hook(partial(self._on_forward, name)))
             yield
 
-    def _forward(self, name: str, _module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        inputs, (down, up) = args[0].detach().flatten(0, -2), self._factors[name]
-        narrow = inputs @ down.to(inputs)
-        tapped = output + self.anchor
-        tapped.register_hook(partial(self._backward, name, narrow, None if up is None else inputs))
-        return tapped
+    def _on_forward(self, name: str, _module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        inputs = args[0].detach().flatten(0, -2)
+        down, up = self._factors[name]
+        narrow_inputs = inputs @ down.to(inputs)
+        anchored = output + self.anchor
+        # The full inputs are large, so they are kept only if A needs them.
+        anchored.register_hook(partial(self._on_backward, name, narrow_inputs, None if up is None else inputs))
+        return anchored
 
-    def _backward(self, name: str, narrow: Tensor, inputs: Tensor | None, gradient: Tensor) -> None:
-        gradient, up = gradient.flatten(0, -2), self._factors[name][1]
-        self._add((name, "B"), self._by_row(narrow * self._scale, gradient), self.totals)
+    def _on_backward(self, name: str, narrow_inputs: Tensor, inputs: Tensor | None, gradient: Tensor) -> None:
+        gradient = gradient.flatten(0, -2)
+        _, up = self._factors[name]
+        self._add((name, "B"), self._outer_products_by_row(narrow_inputs * self._scale, gradient), self.totals)
         if inputs is not None and up is not None:
-            self._add((name, "A"), self._by_row(gradient @ up.to(gradient).T, inputs), self.totals)
+            narrow_gradient = gradient @ up.to(gradient).T
+            self._add((name, "A"), self._outer_products_by_row(narrow_gradient, inputs), self.totals)
 
-    def _by_row(self, narrow: Tensor, wide: Tensor) -> Tensor:
-        table, filled = (part.to(wide.device) for part in self._table)
-        narrow, wide = (part.index_select(0, table).float().unflatten(0, filled.shape[:2]) for part in (narrow, wide))
-        return ((narrow * filled).mT @ wide).flatten(1).to(self.totals.device)
+    def _outer_products_by_row(self, narrow: Tensor, wide: Tensor) -> Tensor:
+        """Turn [tokens, rank] and [tokens, features] into each row's sum of outer products [rows, rank x features]."""
+        tokens, is_real = (part.to(wide.device) for part in self._token_table)
+        rows_and_positions = is_real.shape[:2]
+        narrow = narrow.index_select(0, tokens).float().unflatten(0, rows_and_positions)
+        wide = wide.index_select(0, tokens).float().unflatten(0, rows_and_positions)
+        return ((narrow * is_real).mT @ wide).flatten(1).to(self.totals.device)
 
     @cached_property
-    def _table(self) -> tuple[Tensor, Tensor]:
-        """The token at each row and position, and whether there is one."""
+    def _token_table(self) -> tuple[Tensor, Tensor]:
+        """The token at each [row x position], and a mask [rows, positions, 1] that is False past a row's end."""
         rows, positions, tokens = self._batch.layout.occurrences()
         table = np.full(self._batch.ids.shape, -1)
         table[rows, positions] = tokens
         # A row's own first token fills its gaps, so that no other row's infinity can reach it.
-        return to_device_of(self.totals, np.where(table < 0, table[:, :1], table).ravel()), to_device_of(
-            self.totals, table
-        )[..., None] >= 0
+        filled_table = np.where(table < 0, table[:, :1], table)
+        is_real = to_device_of(self.totals, table)[..., None] >= 0
+        return to_device_of(self.totals, filled_table.ravel()), is_real

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from lab.hooks.engine.batch import Batch
 from lab.hooks.engine.cpu_kernels import head_for_tokens
-from lab.hooks.engine.parity_check import Path
+from lab.hooks.engine.indexing import to_device_of
+from lab.hooks.engine.parity_check import ExecutionPath
 from lab.hooks.engine.reads import Read
 from lab.hooks.engine.rows import Ints, Row
-from lab.hooks.engine.stream_edits import to_device_of
 from lab.hooks.sites import block_of
 
 
-def read_activations(path: Path, batch: Batch, read: Read) -> list[dict[int, Tensor]]:
+def read_activations(path: ExecutionPath, batch: Batch, read: Read) -> list[dict[int, Tensor]]:
     """Run the model only as far as the deepest point that is read, and give each row's activations by layer."""
     deepest_block = max(block_of(batch.anatomy, (read.site, layer)) for layer in read.layers)
     if deepest_block < batch.anatomy.n_layers:
@@ -33,7 +33,7 @@ def positions_read(row: Row, read: Read) -> range:
     return range(start, min(stop, len(row.tokens.ids)))
 
 
-def read_logits(path: Path, batch: Batch, read: Read, vocabulary: Sequence[int] | None) -> Tensor:
+def read_logits(path: ExecutionPath, batch: Batch, read: Read, vocabulary: Sequence[int] | None) -> Tensor:
     """Give float32 logits on the CPU for the tokens that are read, row after row."""
     rows, positions = _flatten([positions_read(row, read) for row in batch.rows])
     may_restrict = vocabulary is not None and not batch.head_sees_all_tokens
@@ -45,13 +45,13 @@ def read_logits(path: Path, batch: Batch, read: Read, vocabulary: Sequence[int] 
     return logits[index].float().cpu()
 
 
-def reply_logits(path: Path, batch: Batch) -> Tensor:
+def reply_logits(path: ExecutionPath, batch: Batch) -> Tensor:
     """Give the logits [reply tokens, vocabulary] that predict each reply token, row after row."""
     logits, index = _distinct_reply_logits(path, batch)
     return logits[index]
 
 
-def reply_distributions(path: Path, batch: Batch) -> Tensor:
+def reply_distributions(path: ExecutionPath, batch: Batch) -> Tensor:
     """Give the log-probabilities [reply tokens, vocabulary] behind each reply token, row after row."""
     logits, index = _distinct_reply_logits(path, batch)
     distributions = logits.log_softmax(dim=-1, dtype=torch.float32)
@@ -59,7 +59,7 @@ def reply_distributions(path: Path, batch: Batch) -> Tensor:
     return distributions[index]
 
 
-def reply_logprobs(path: Path, batch: Batch) -> Tensor:
+def reply_logprobs(path: ExecutionPath, batch: Batch) -> Tensor:
     """Give the log-probability of each reply token, row after row."""
     logits, index = _distinct_reply_logits(path, batch)
     distributions = logits.log_softmax(dim=-1, dtype=torch.float32)
@@ -72,7 +72,7 @@ def split_by_reply(values: Tensor, batch: Batch) -> list[Tensor]:
     return list(values.split([len(row.tokens.reply) for row in batch.rows]))
 
 
-def _distinct_reply_logits(path: Path, batch: Batch) -> tuple[Tensor, Tensor]:
+def _distinct_reply_logits(path: ExecutionPath, batch: Batch) -> tuple[Tensor, Tensor]:
     """Give the logits of each shared token only once, and an index into them for each reply token."""
     rows, positions = _flatten([range(row.tokens.prompt_end, row.tokens.reply_end) for row in batch.rows])
     # The token before a reply token is the one that predicts it.

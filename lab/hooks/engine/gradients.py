@@ -14,12 +14,12 @@ from lab.hooks.chat.tokens import Tokens
 from lab.hooks.engine import forward
 from lab.hooks.engine.batch import Batch
 from lab.hooks.engine.direct_path import direct_path_only
-from lab.hooks.engine.example_gradients import Reduction, Taps
-from lab.hooks.engine.parity_check import Path
+from lab.hooks.engine.example_gradients import ExampleGradientHooks, Reduction
+from lab.hooks.engine.indexing import to_device_of
+from lab.hooks.engine.parity_check import ExecutionPath
 from lab.hooks.engine.reads import LAST_PROMPT, Read
 from lab.hooks.engine.rows import Layout, Row
-from lab.hooks.engine.scheduler import Work
-from lab.hooks.engine.stream_edits import to_device_of
+from lab.hooks.engine.scheduler import Workload
 from lab.hooks.metrics import BoundMetric
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class GradientPasses:
     ) -> list[dict[int, Tensor]]:
         """Give the gradient of each row's metric in its own activations, pooled as `capture` pools activations."""
 
-        def run_batch(path: Path, batch: Batch) -> list[dict[int, Tensor]]:
+        def run_batch(path: ExecutionPath, batch: Batch) -> list[dict[int, Tensor]]:
             batch.gradient_probes = {}
             with direct_path_only(batch.anatomy) if direct else nullcontext():
                 logits = forward.read_logits(path, batch, LAST_PROMPT, metric.vocabulary)
@@ -52,7 +52,7 @@ class GradientPasses:
                 batch.reader.take(layer, gradient, batch.layout)
             return batch.activations()
 
-        work = Work(scores_one=True, keeps_graph=True, apart=True)
+        work = Workload(scores_one=True, keeps_graph=True, separate_rows=True)
         with torch.inference_mode(False):
             return self._engine.run_in_batches(rows, work, run_batch, read)
 
@@ -65,13 +65,13 @@ class GradientPasses:
         """
         sums = _GradientSums(parameters)
 
-        def backpropagate(path: Path, batch: Batch) -> Tensor:
+        def backpropagate(path: ExecutionPath, batch: Batch) -> Tensor:
             loss = _reply_loss(path, batch) if targets is None else _kl_divergence(path, batch, targets)
             sums.add(loss)
             return loss
 
         answered_rows = [row for row in rows if row.tokens.reply]
-        total = self._sum_losses(answered_rows, Work(scores_reply=True, keeps_graph=True), backpropagate)
+        total = self._sum_losses(answered_rows, Workload(scores_reply=True, keeps_graph=True), backpropagate)
         return total, sums.totals
 
     def objective_gradients(
@@ -89,7 +89,7 @@ class GradientPasses:
         """
         sums = _GradientSums(parameters)
 
-        def backpropagate(path: Path, batch: Batch) -> Tensor:
+        def backpropagate(path: ExecutionPath, batch: Batch) -> Tensor:
             if objective is None:
                 loss = _reply_loss(path, batch)
             elif read is None:
@@ -101,7 +101,7 @@ class GradientPasses:
                 sums.add(loss, retain_graph=True)
             return loss
 
-        work = Work(scores_reply=objective is None, scores_one=read is None, keeps_graph=True)
+        work = Workload(scores_reply=objective is None, scores_one=read is None, keeps_graph=True)
         total = self._sum_losses(rows, work, backpropagate, read)
         if sums.unreached:
             raise InputError(
@@ -115,7 +115,7 @@ class GradientPasses:
 
         Rows that share a token share its gradient equally, so sums over rows are exact.
         """
-        return self._engine.run_in_batches(rows, Work(scores_reply=True, keeps_graph=True), _embedding_gradients)
+        return self._engine.run_in_batches(rows, Workload(scores_reply=True, keeps_graph=True), _embedding_gradients)
 
     def example_gradients(
         self,
@@ -126,25 +126,31 @@ class GradientPasses:
     ) -> list[Tensor]:
         """Give each row's own LoRA gradient of its reply's mean negative log-likelihood, after `reduction`.
 
-        The rows carry the LoRA as an edit. `Taps` describes `factors` and `scale`.
+        The rows carry the LoRA as an edit. `ExampleGradientHooks` describes `factors` and `scale`.
         """
 
-        def run_batch(path: Path, batch: Batch) -> list[Tensor]:
-            taps = Taps(batch, factors, scale, reduction)
-            with taps.listening():
+        def run_batch(path: ExecutionPath, batch: Batch) -> list[Tensor]:
+            hooks = ExampleGradientHooks(batch, factors, scale, reduction)
+            with hooks.attached():
                 logprobs = forward.reply_logprobs(path, batch)
             lengths = [len(row.tokens.reply) for row in batch.rows]
             reply_length_by_token = to_device_of(logprobs, np.repeat(lengths, lengths))
             loss = -(logprobs / reply_length_by_token).sum()
-            torch.autograd.grad(loss, taps.anchor)
-            return list(taps.totals.cpu())
+            torch.autograd.grad(loss, hooks.anchor)
+            return list(hooks.totals.cpu())
 
-        return self._engine.run_in_batches(rows, Work(scores_reply=True, keeps_graph=True, apart=True), run_batch)
+        return self._engine.run_in_batches(
+            rows, Workload(scores_reply=True, keeps_graph=True, separate_rows=True), run_batch
+        )
 
     def _sum_losses(
-        self, rows: Sequence[Row], work: Work, loss_of: Callable[[Path, Batch], Tensor], read: Read | None = None
+        self,
+        rows: Sequence[Row],
+        work: Workload,
+        loss_of: Callable[[ExecutionPath, Batch], Tensor],
+        read: Read | None = None,
     ) -> float:
-        def run_batch(path: Path, batch: Batch) -> list[float]:
+        def run_batch(path: ExecutionPath, batch: Batch) -> list[float]:
             # The engine wants a result for each row, so the rows share their batch's loss equally.
             share = loss_of(path, batch).item() / len(batch.rows)
             return [share] * len(batch.rows)
@@ -169,17 +175,17 @@ class _GradientSums:
         self.unreached.difference_update(reached)
 
 
-def _reply_loss(path: Path, batch: Batch) -> Tensor:
+def _reply_loss(path: ExecutionPath, batch: Batch) -> Tensor:
     return -forward.reply_logprobs(path, batch).sum()
 
 
-def _kl_divergence(path: Path, batch: Batch, targets: Mapping[Tokens, Tensor]) -> Tensor:
+def _kl_divergence(path: ExecutionPath, batch: Batch, targets: Mapping[Tokens, Tensor]) -> Tensor:
     logprobs = forward.reply_distributions(path, batch)
     target_logprobs = torch.cat([targets[row.tokens] for row in batch.rows])
     return F.kl_div(logprobs, target_logprobs, reduction="sum", log_target=True)
 
 
-def _embedding_gradients(path: Path, batch: Batch) -> list[Tensor]:
+def _embedding_gradients(path: ExecutionPath, batch: Batch) -> list[Tensor]:
     passes: list[tuple[Tensor, Layout]] = []
 
     def make_leaf(_module: Any, _args: Any, output: Tensor) -> Tensor:

@@ -15,19 +15,19 @@ from lab.hooks.engine import forward
 from lab.hooks.engine.batch import Batch
 from lab.hooks.engine.decoding import Decoding
 from lab.hooks.engine.gradients import GradientPasses
+from lab.hooks.engine.indexing import to_device_of
 from lab.hooks.engine.logit_decoding import EditedDecoding, with_twins
 from lab.hooks.engine.logit_edits import refuse_logit_edits, score_with_logit_edits
-from lab.hooks.engine.parity_check import ParityCheck, Path, branchable_projections
-from lab.hooks.engine.protocol import Engine, Reply
+from lab.hooks.engine.parity_check import ExecutionPath, ParityCheck, branchable_projections
+from lab.hooks.engine.protocol import Engine, RawReply
 from lab.hooks.engine.reads import Read
 from lab.hooks.engine.rows import Row
-from lab.hooks.engine.scheduler import Scheduler, Work
-from lab.hooks.engine.stream_edits import to_device_of
+from lab.hooks.engine.scheduler import Scheduler, Workload
 from lab.hooks.introspection.anatomy import Anatomy, Projection
 from lab.hooks.introspection.foreign_hooks import first_foreign_hook, foreign_hooks_removed, later_hooks_remover
 
 T = TypeVar("T")
-RunBatch = Callable[[Path, Batch], list[T]]
+RunBatch = Callable[[ExecutionPath, Batch], list[T]]
 """Runs one batch, whose hooks are in place, and returns one result for each of its rows."""
 
 
@@ -72,25 +72,25 @@ class LocalEngine(Engine):
         return ((index, task()) for index, task in enumerate(tasks))
 
     def capture(self, rows: Sequence[Row], read: Read) -> list[dict[int, Tensor]]:
-        return self.run_in_batches(rows, Work(), partial(forward.read_activations, read=read), read)
+        return self.run_in_batches(rows, Workload(), partial(forward.read_activations, read=read), read)
 
     def generate(
         self, rows: Sequence[Row], new_tokens: int, stop_ids: Collection[int], read: Read | None
-    ) -> list[Reply]:
+    ) -> list[RawReply]:
         run_last = bool(read and read.reads_new_tokens)
         batch_hooks_removed = later_hooks_remover(self.anatomy.model)
 
-        def run_batch(path: Path, batch: Batch) -> list[Reply]:
+        def run_batch(path: ExecutionPath, batch: Batch) -> list[RawReply]:
             decoding: Decoding
             if any(row.logit_changes for row in batch.rows):
                 decoding = EditedDecoding(self, batch.rows, new_tokens, stop_ids, run_last, batch_hooks_removed)
             else:
                 decoding = Decoding(batch.rows, new_tokens, stop_ids, run_last)
             path.generate(batch, decoding)
-            replies = map(Reply, decoding.replies, decoding.stopped.tolist(), batch.activations())
+            replies = map(RawReply, decoding.replies, decoding.stopped.tolist(), batch.activations())
             return [reply for row, reply in zip(batch.rows, replies, strict=True) if row.twin_of is None]
 
-        return self.run_in_batches(rows, Work(new_tokens, decodes=True), run_batch, read)
+        return self.run_in_batches(rows, Workload(new_tokens, decodes=True), run_batch, read)
 
     def logprobs(self, rows: Sequence[Row]) -> list[Tensor]:
         def logprobs_from_logits(row: Row, logits: Tensor) -> Tensor:
@@ -124,17 +124,17 @@ class LocalEngine(Engine):
     def distributions(self, rows: Sequence[Row]) -> list[Tensor]:
         """Give each row's log-probabilities [reply tokens, vocabulary], on the model's device."""
 
-        def run_batch(path: Path, batch: Batch) -> list[Tensor]:
+        def run_batch(path: ExecutionPath, batch: Batch) -> list[Tensor]:
             return forward.split_by_reply(forward.reply_distributions(path, batch), batch)
 
-        return self.run_in_batches(rows, Work(scores_reply=True), run_batch)
+        return self.run_in_batches(rows, Workload(scores_reply=True), run_batch)
 
     def projections(self) -> Mapping[str, Projection]:
         """List the linear layers that weight edits reach."""
         return {name: item for name, item in self.anatomy.projections.items() if name in self._branchable}
 
     def run_in_batches(
-        self, rows: Sequence[Row], work: Work, run_batch: RunBatch[T], read: Read | None = None
+        self, rows: Sequence[Row], work: Workload, run_batch: RunBatch[T], read: Read | None = None
     ) -> list[T]:
         """Cut the rows into batches, call `run_batch` on each, and give the results in the rows' order."""
         # Logit edits change no activation, so a pass that only reads can ignore them.
@@ -157,7 +157,9 @@ class LocalEngine(Engine):
         results.update(zip(order, ordered_results, strict=True))
         return [results[index] for index in range(len(rows))]
 
-    def _run_within_budget(self, waiting: list[Row], work: Work, run_batch: RunBatch[T], read: Read | None) -> list[T]:
+    def _run_within_budget(
+        self, waiting: list[Row], work: Workload, run_batch: RunBatch[T], read: Read | None
+    ) -> list[T]:
         """Run the rows in their order. After an out-of-memory error, try again with batches of half the cost."""
         budget = self.token_budget or self._scheduler.budget_from_free_memory()
         results: list[T] = []
@@ -175,9 +177,9 @@ class LocalEngine(Engine):
 
     def _run(
         self,
-        path: Path,
+        path: ExecutionPath,
         rows: Sequence[Row],
-        work: Work,
+        work: Workload,
         run_batch: RunBatch[T],
         read: Read | None,
         as_stock: bool = False,
@@ -185,36 +187,36 @@ class LocalEngine(Engine):
         """Run one batch. With `as_stock`, every token goes through every module, as in a plain call of the model."""
         if work.scores_reply and self.anatomy.batch_safe_length is None and not as_stock:
             # The last reply token and the closing tags predict nothing that is scored.
-            rows = [replace(row, unused=len(row.tokens.ids) - row.tokens.reply_end + 1) for row in rows]
+            rows = [replace(row, n_skipped=len(row.tokens.ids) - row.tokens.reply_end + 1) for row in rows]
         if work.decodes and not self.runs_rows_alone:
             rows = with_twins(rows)
         with torch.set_grad_enabled(work.keeps_graph):
-            batch = Batch(self.anatomy, rows, read, work.new_tokens, work.apart)
+            batch = Batch(self.anatomy, rows, read, work.new_tokens, work.separate_rows)
             batch.head_sees_all_tokens = as_stock
             with batch.running(path.attention):
                 return run_batch(path, batch)
 
     def _plain_logprobs(self, rows: Sequence[Row]) -> list[Tensor]:
-        def run_batch(path: Path, batch: Batch) -> list[Tensor]:
+        def run_batch(path: ExecutionPath, batch: Batch) -> list[Tensor]:
             by_row = forward.split_by_reply(forward.reply_logprobs(path, batch).cpu(), batch)
             return [logprobs.clone() for logprobs in by_row]
 
-        return self.run_in_batches(rows, Work(scores_reply=True), run_batch)
+        return self.run_in_batches(rows, Workload(scores_reply=True), run_batch)
 
     def _reply_logits(self, rows: Sequence[Row]) -> list[Tensor]:
-        def run_batch(path: Path, batch: Batch) -> list[Tensor]:
+        def run_batch(path: ExecutionPath, batch: Batch) -> list[Tensor]:
             return forward.split_by_reply(forward.reply_logits(path, batch), batch)
 
-        return self.run_in_batches(rows, Work(scores_reply=True), run_batch)
+        return self.run_in_batches(rows, Workload(scores_reply=True), run_batch)
 
     def _plain_logits(self, rows: Sequence[Row], read: Read, vocabulary: Sequence[int] | None) -> list[Tensor]:
-        def run_batch(path: Path, batch: Batch) -> list[Tensor]:
+        def run_batch(path: ExecutionPath, batch: Batch) -> list[Tensor]:
             logits = forward.read_logits(path, batch, read, vocabulary)
             return list(logits.split([len(forward.positions_read(row, read)) for row in batch.rows]))
 
         whole_vocabulary = vocabulary is None
         reads_many = read.at in ("all", "mean_prompt", "mean_response")
-        work = Work(scores_all=whole_vocabulary and reads_many, scores_one=whole_vocabulary)
+        work = Workload(scores_all=whole_vocabulary and reads_many, scores_one=whole_vocabulary)
         return self.run_in_batches(rows, work, run_batch)
 
     @cached_property

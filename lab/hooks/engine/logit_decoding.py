@@ -1,4 +1,9 @@
-"""Decodes rows that have logit edits. What `Amplify` compares a row with is fed the tokens that the row draws."""
+"""Decodes rows that have logit edits.
+
+`Amplify` compares a row's logits with reference logits for the same tokens. If the reference is the row's own model,
+they come from a twin: an unedited copy of the row in the same batch. If it is another model, or if rows must run
+alone, they come from a follower, which runs outside the batch. Both are fed the tokens that the row draws.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
@@ -10,16 +15,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lab.hooks.attention.cache import Cache
+from lab.hooks.attention.cache import KVCache
 from lab.hooks.attention.packed import Packed
 from lab.hooks.attention.taps import listening
-from lab.hooks.chat.tokens import Tokens
 from lab.hooks.engine.batch import Batch
 from lab.hooks.engine.decoding import Decoding
+from lab.hooks.engine.indexing import to_device_of
 from lab.hooks.engine.logit_edits import apply_changes
 from lab.hooks.engine.reads import LAST_PROMPT
 from lab.hooks.engine.rows import Ints, LogitChange, Row
-from lab.hooks.engine.stream_edits import to_device_of
 
 if TYPE_CHECKING:
     from lab.hooks.engine.local import LocalEngine
@@ -37,6 +41,8 @@ def with_twins(rows: Sequence[Row]) -> list[Row]:
 
 
 class EditedDecoding(Decoding):
+    """Applies each row's logit edits before its next token is chosen."""
+
     def __init__(
         self,
         engine: "LocalEngine",
@@ -46,7 +52,7 @@ class EditedDecoding(Decoding):
         run_last: bool,
         batch_hooks_removed: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        """Another pass may go through this batch's modules, so it runs under `batch_hooks_removed`."""
+        """Set up the followers. They may use this batch's modules, so they run under `batch_hooks_removed`."""
         super().__init__(rows, new_tokens, stop_ids, run_last)
         self._batch_hooks_removed = batch_hooks_removed
         self._leaders = np.array([index if row.twin_of is None else row.twin_of for index, row in enumerate(rows)])
@@ -59,17 +65,19 @@ class EditedDecoding(Decoding):
                 if reference is not None or index not in self._twins:
                     followed[reference][index] = row.without_edits()
         self._followers = {
-            reference: _follower(reference or engine, by_index, new_tokens) for reference, by_index in followed.items()
+            reference: _new_follower(reference or engine, by_index, new_tokens)
+            for reference, by_index in followed.items()
         }
 
     def choose(self, logits: Tensor) -> Tensor:
         edited = logits.to(torch.float32, copy=True)
         for indices in self._live_groups():
             row = self.rows[indices[0]]
-            places = self._places(logits, indices)
+            group = self._among_live(logits, indices)
             references = {reference: self._reference_logits(reference, indices, logits) for reference in row.references}
-            edited[places] = apply_changes(row.logit_changes, edited[places], references)
-        return super().choose(edited)[self._places(logits, self._leaders[self.live])]
+            edited[group] = apply_changes(row.logit_changes, edited[group], references)
+        tokens = super().choose(edited)
+        return tokens[self._among_live(logits, self._leaders[self.live])]
 
     def advance(self, logits: Tensor) -> None:
         if self._followers and self.step < self.new_tokens:
@@ -78,14 +86,14 @@ class EditedDecoding(Decoding):
                     follower.advance(self)
         super().advance(logits)
 
-    def _places(self, like: Tensor, indices: Sequence[int] | Ints) -> Tensor:
+    def _among_live(self, like: Tensor, indices: Sequence[int] | Ints) -> Tensor:
         """Say where these rows are among the live rows."""
         return to_device_of(like, np.searchsorted(self.live, indices))
 
     def _reference_logits(self, reference: "LocalEngine | None", indices: Sequence[int], logits: Tensor) -> Tensor:
         if reference in self._followers:
             return self._followers[reference].logits_of(indices)
-        return logits[self._places(logits, [self._twins[index] for index in indices])]
+        return logits[self._among_live(logits, [self._twins[index] for index in indices])]
 
     def _live_groups(self) -> list[list[int]]:
         """Group the live rows that have the same edits. A user's function sees one row at a time."""
@@ -105,7 +113,7 @@ class _Follower:
     _logits: Tensor
 
     def __init__(self, engine: "LocalEngine", rows: dict[int, Row]) -> None:
-        """`rows` has the rows to follow, by their index in the batch."""
+        """Take the rows to follow, by their index in the batch."""
         self._engine = engine
         self._rows = rows
 
@@ -119,10 +127,10 @@ class _Follower:
         return self._logits[to_device_of(self._logits, np.searchsorted(self._live, indices))]
 
     def _next_logits(self, decoding: Decoding) -> Tensor:
-        grown = [(*self._rows[index].tokens.ids, *decoding.replies[index]) for index in self._live.tolist()]
-        return torch.cat(
-            self._engine.logits([Row(Tokens(ids, len(ids), len(ids))) for ids in grown], LAST_PROMPT, None)
-        )
+        whole_rows = [
+            Row.of_prompt([*self._rows[index].tokens.ids, *decoding.replies[index]]) for index in self._live.tolist()
+        ]
+        return torch.cat(self._engine.logits(whole_rows, LAST_PROMPT, vocabulary=None))
 
 
 class _CachedFollower(_Follower):
@@ -132,7 +140,7 @@ class _CachedFollower(_Follower):
         super().__init__(engine, rows)
         self._path = path
         self._batch = Batch(engine.anatomy, list(rows.values()), new_tokens=new_tokens)
-        self._cache = Cache(self._batch.lengths, new_tokens - 1)
+        self._cache = KVCache(self._batch.lengths, new_tokens - 1)
 
     def _next_logits(self, decoding: Decoding) -> Tensor:
         batch = self._batch
@@ -145,9 +153,10 @@ class _CachedFollower(_Follower):
             return self._path.step(batch, self._cache, live, newest, decoding.step)
 
 
-def _follower(engine: "LocalEngine", rows: dict[int, Row], new_tokens: int) -> _Follower:
+def _new_follower(engine: "LocalEngine", rows: dict[int, Row], new_tokens: int) -> _Follower:
     longest = max(len(row.tokens.ids) for row in rows.values()) + new_tokens
-    limit = engine.anatomy.batch_safe_length
-    if isinstance(engine.path, Packed) and not engine.runs_rows_alone and (limit is None or longest <= limit):
+    safe_length = engine.anatomy.batch_safe_length
+    can_batch = not engine.runs_rows_alone and (safe_length is None or longest <= safe_length)
+    if isinstance(engine.path, Packed) and can_batch:
         return _CachedFollower(engine, rows, engine.path, new_tokens)
     return _Follower(engine, rows)

@@ -31,11 +31,11 @@ def apply_changes(
             # A token that an earlier edit ruled out stays ruled out, whatever the sign of alpha.
             logits = torch.where(logits.isneginf(), logits, amplified)
         else:
-            logits = _call(change, logits)
+            logits = _call_user_function(change, logits)
     return logits
 
 
-def _call(function: Callable[[Tensor], Tensor], logits: Tensor) -> Tensor:
+def _call_user_function(function: Callable[[Tensor], Tensor], logits: Tensor) -> Tensor:
     # The function may write to its input, which other rows can share.
     result = function(logits.clone())
     if not isinstance(result, Tensor) or result.shape != logits.shape or not result.is_floating_point():
@@ -43,12 +43,12 @@ def _call(function: Callable[[Tensor], Tensor], logits: Tensor) -> Tensor:
             f"the function given to ApplyLogits must return a float tensor of its input's shape, {list(logits.shape)}"
         )
     result = result.detach().to(logits)
-    if (_can_choose(logits) & ~_can_choose(result)).any():
+    if (_can_draw_a_token(logits) & ~_can_draw_a_token(result)).any():
         raise InputError("the function given to ApplyLogits returned NaN or +inf, or set every logit to -inf")
     return result
 
 
-def _can_choose(logits: Tensor) -> Tensor:
+def _can_draw_a_token(logits: Tensor) -> Tensor:
     return logits.amax(dim=-1).isfinite()
 
 
@@ -63,6 +63,8 @@ def score_with_logit_edits(
     """Give one result for each row, with or without logit edits.
 
     Args:
+        engine: The engine of the rows' own model.
+        rows: The rows to score.
         score_plain: Gives the results of the rows that have no logit edits.
         score_logits: Gives whole logits. It is called for the other rows, and for what they are compared with.
         finish: Turns a row's edited logits into its result.
@@ -79,6 +81,7 @@ def score_with_logit_edits(
 
 
 def _parts_that_fit(sizes: Mapping[int, int]) -> Iterator[list[int]]:
+    """Cut the rows' indices into parts whose logits, counted in `sizes`, can be held at once."""
     part: list[int] = []
     held = 0
     for index, size in sizes.items():
@@ -93,22 +96,23 @@ def _parts_that_fit(sizes: Mapping[int, int]) -> Iterator[list[int]]:
 
 
 def _edited_logits(engine: "LocalEngine", rows: Sequence[Row], score_logits: ScoreRows) -> Iterator[Tensor]:
+    """Score the rows and what they are compared with, and yield each row's logits after its edits."""
     # The rows go in one call with their unedited twins, so that they share what they can.
-    calls = defaultdict(list, {engine: [replace(row, logit_changes=()) for row in rows]})
-    places = []
-    for row in rows:
-        row_places = {}
+    rows_by_engine: dict[LocalEngine, list[Row]] = defaultdict(list)
+    rows_by_engine[engine] = [replace(row, logit_changes=()) for row in rows]
+    twin_indices: list[dict[LocalEngine | None, int]] = [{} for _ in rows]
+    for index, row in enumerate(rows):
         for reference in row.references:
-            call = calls[reference or engine]
-            row_places[reference] = len(call)
-            call.append(row.without_edits())
-        places.append(row_places)
-    scored = {runner: score_logits(runner, call) for runner, call in calls.items()}
+            its_rows = rows_by_engine[reference or engine]
+            twin_indices[index][reference] = len(its_rows)
+            its_rows.append(row.without_edits())
+    logits_by_engine = {runner: score_logits(runner, its_rows) for runner, its_rows in rows_by_engine.items()}
 
     for index, row in enumerate(rows):
-        logits = scored[engine][index]
+        logits = logits_by_engine[engine][index]
         references = {
-            reference: _as_matrix(scored[reference or engine][place]) for reference, place in places[index].items()
+            reference: _as_matrix(logits_by_engine[reference or engine][twin_index])
+            for reference, twin_index in twin_indices[index].items()
         }
         # A user's function gets its logits on the same device as in generation.
         on_device = _as_matrix(logits).to(engine.anatomy.device)
@@ -120,6 +124,7 @@ def _as_matrix(logits: Tensor) -> Tensor:
 
 
 def refuse_logit_edits(rows: Sequence[Row]) -> None:
+    """Raise an error if any row edits its logits, for a pass that cannot apply such an edit."""
     for row in rows:
         for change in row.logit_changes:
             name = "Amplify" if isinstance(change, Amplification) else "ApplyLogits"

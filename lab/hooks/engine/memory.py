@@ -8,10 +8,13 @@ import torch
 from lab.hooks.introspection.anatomy import Anatomy
 
 _FLOAT32 = 4
+# A logit is held as it comes, as a log-probability, and once more while it is gathered or sampled.
 _BYTES_PER_LOGIT = 3 * _FLOAT32
 
 
 class MemoryEstimate:
+    """The sizes from which the scheduler works out how many rows fit in a batch."""
+
     def __init__(self, anatomy: Anatomy) -> None:
         self._anatomy = anatomy
         self.bytes_per_entry = anatomy.dtype.itemsize
@@ -31,11 +34,11 @@ class MemoryEstimate:
         self._saved_in_a_block = self._saved_by_attention() + self._saved_by_mlp() + self._saved_by_norms()
 
     def scores(self, length: int) -> int:
-        """The scores that eager attention holds for one row, in one block at a time."""
+        """Estimate the scores that eager attention holds for one row, in one block at a time."""
         return 4 * self._heads * length**2 * self.bytes_per_entry
 
     def graph(self, length: int, keeps_scores: bool) -> int:
-        """What autograd saves for one row when a LoRA with dropout trains on every linear layer.
+        """Estimate what autograd saves for one row when a LoRA with dropout trains on every linear layer.
 
         No other gradient pass saves more. `keeps_scores` says that attention runs outside a fused kernel.
         """
@@ -63,19 +66,19 @@ class MemoryEstimate:
         return entries * self.bytes_per_entry + self._saved_by_dropout(2 * d_model + self._mlp_width)
 
     def _saved_by_norms(self) -> int:
-        """A norm saves its input and its output, in float32 at most."""
+        """Count each norm's input and output, in float32 at most."""
         modules = self._anatomy.blocks[0].named_modules()
         names = [name for name, module in modules if "Norm" in type(module).__name__]
         widths = {"q_norm": self._query_width, "k_norm": self._key_width, "v_norm": self._key_width}
         return 2 * _FLOAT32 * sum(widths.get(name.rpartition(".")[2], self._anatomy.d_model) for name in names)
 
     def _saved_by_dropout(self, input_width: int) -> int:
-        """Each linear layer's branch saves its own copy of the input, and a mask of one byte an entry."""
+        """Count each LoRA branch's own copy of its input, and a mask with one byte for each entry."""
         return input_width * (self.bytes_per_entry + 1)
 
 
 def free_memory(gpus: set[torch.device]) -> int:
-    """The bytes that are free on the fullest of these GPUs, or in the host's memory if there are none."""
+    """Give the bytes that are free on the fullest of these GPUs, or in the host's memory if there are none."""
     return min(map(_free_on_gpu, gpus), default=psutil.virtual_memory().available)
 
 
@@ -85,6 +88,7 @@ def _free_on_gpu(device: torch.device) -> int:
 
 
 def config_setting(config: Any, name: str, default: int) -> int:
-    """Read from the stored values: a config refuses to give a setting that varies by layer, and an estimate will do."""
+    """Give a setting of the config, or its largest value if it varies by layer."""
+    # The config refuses to give such a setting as an attribute, so we read its stored values.
     value = vars(config).get(config.attribute_map.get(name, name)) or default
     return max(value) if isinstance(value, list | tuple) else value

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Reply(NamedTuple):
+class RawReply(NamedTuple):
     """The new tokens of one row, without its stop token, and its activations by layer."""
 
     ids: list[int]
@@ -52,7 +52,7 @@ class Engine(Protocol):
 
     def generate(
         self, rows: Sequence[Row], new_tokens: int, stop_ids: Collection[int], read: Read | None
-    ) -> list[Reply]:
+    ) -> list[RawReply]:
         """Continue each row until it draws one of `stop_ids`, or has `new_tokens` new tokens."""
 
     def logprobs(self, rows: Sequence[Row]) -> list[Tensor]:

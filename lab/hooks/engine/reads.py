@@ -1,4 +1,4 @@
-"""Read points, pooled inside the hook so that a pass keeps only what was asked for."""
+"""Says which activations a call reads, and pools them inside the hook, so that a pass keeps only those."""
 
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
@@ -12,8 +12,8 @@ from torch import Tensor
 from lab.errors import InputError, for_each
 from lab.hooks.chat.tokens import Tokens
 from lab.hooks.checks import indices
+from lab.hooks.engine.indexing import to_device_of
 from lab.hooks.engine.rows import Ints, Layout, Row
-from lab.hooks.engine.stream_edits import to_device_of
 from lab.hooks.hook_names import layer_number
 from lab.hooks.storage.layer_tables import LayerTables
 from lab.runs.tabular import Pattern, figure_of
@@ -25,7 +25,9 @@ ReadPoint = Literal["end_of_system", "last_prompt", "mean_prompt", "mean_respons
 At = ReadPoint | int | Sequence[int]
 """A read point, a token's index, or one index for each prompt. Negative indices count from the prompt's end."""
 INDEX = "index"
-_OPEN = 2**62
+"""The value of `Read.at` when each row has its own `read_position`."""
+# A span with this end takes every later token, including those that are still to be generated.
+_NO_END = 2**62
 
 
 class Activations(Mapping[int, Any], LayerTables):
@@ -89,21 +91,24 @@ class Activations(Mapping[int, Any], LayerTables):
 
 @dataclass(frozen=True)
 class Read:
+    """What a call reads: a site in some layers, at a read point."""
+
     layers: tuple[Any, ...]
     at: str
     site: str = "residual"
     generating: bool = False
-    """The reply is still to come."""
+    """Whether the reply is still to be generated."""
     norms: bool = False
-    """Keep each token's norm in place of its vector."""
+    """Whether to keep each token's norm in place of its vector."""
     also: tuple[str, ...] = ()
-    """Further pooled points of given text. Each row then gets [points, d_model]."""
+    """More pooled read points, for text that is already written. Each row then gets [points, d_model]."""
     shapes: tuple[tuple[int, ...], ...] = ()
     """One token's shape at each layer. Without them, a token's value stays flat."""
 
     def __post_init__(self) -> None:
-        if unknown := [at for at in (self.at, *self.also) if at not in (*get_args(ReadPoint), INDEX)]:
-            raise InputError(f"unknown read point {unknown[0]!r}; choose from {', '.join(get_args(ReadPoint))}")
+        for at in (self.at, *self.also):
+            if at not in (*get_args(ReadPoint), INDEX):
+                raise InputError(f"unknown read point {at!r}; choose from {', '.join(get_args(ReadPoint))}")
 
     def shape(self, layer: Any) -> tuple[int, ...]:
         return self.shapes[self.layers.index(layer)] if self.shapes else (-1,)
@@ -113,6 +118,7 @@ class Read:
         return self.generating and self.at in ("mean_response", "last_response", "all", INDEX)
 
     def spans(self, tokens: Tokens, position: int | None = None) -> list[tuple[int, int]]:
+        """Give the start and stop of the tokens that each read point covers. A `position` takes their place."""
         if position is not None:
             return [(position, position + 1)]
         return [self._span(at, tokens) for at in (self.at, *self.also)]
@@ -120,7 +126,7 @@ class Read:
     def _span(self, at: str, tokens: Tokens) -> tuple[int, int]:
         match at:
             case "all":
-                return 0, _OPEN
+                return 0, _NO_END
             case "mean_prompt":
                 return 0, tokens.prompt_end
             case "last_prompt":
@@ -130,10 +136,11 @@ class Read:
             case "end_of_system" if tokens.system_end:
                 return tokens.system_end - 1, tokens.system_end
         if self.generating:
-            return tokens.prompt_end, _OPEN
+            return tokens.prompt_end, _NO_END
         if not tokens.reply:
             raise InputError(f"{at} needs a chat that ends in a reply, or a generation; this reply is empty")
-        return (tokens.prompt_end if at == "mean_response" else tokens.reply_end - 1), tokens.reply_end
+        start = tokens.prompt_end if at == "mean_response" else tokens.reply_end - 1
+        return start, tokens.reply_end
 
 
 LAST_PROMPT = Read((), "last_prompt")
@@ -148,7 +155,8 @@ def locate(read: Read, tokens: Sequence[Tokens], at: Any, new_tokens: int = 0) -
         read = replace(read, at=at)
         for_each("prompt", tokens, read.spans)
         return read, None
-    wanted = indices([at] * len(tokens) if not isinstance(at, Sized) or getattr(at, "ndim", 1) == 0 else at)
+    is_one_index = not isinstance(at, Sized) or getattr(at, "ndim", 1) == 0
+    wanted = indices([at] * len(tokens) if is_one_index else at)
     if wanted is None or len(wanted) != len(tokens):
         raise InputError(f"at must be a read point, a token's index, or one index for each of {len(tokens)} prompts")
 
@@ -161,55 +169,65 @@ def locate(read: Read, tokens: Sequence[Tokens], at: Any, new_tokens: int = 0) -
             )
         return index + prompt.prompt_end if index < 0 else index
 
-    return replace(read, at=INDEX), for_each("prompt", list(zip(tokens, wanted, strict=True)), position)
+    positions = for_each("prompt", list(zip(tokens, wanted, strict=True)), position)
+    return replace(read, at=INDEX), positions
 
 
-class Reader:
-    """Collects one batch's reads. Each point of each row has a slot."""
+class ActivationReader:
+    """Collects the activations of one batch over all its passes. Each read point of each row has a slot."""
 
     def __init__(self, read: Read, rows: Sequence[Row]) -> None:
         self.read = read
         self.points = {(read.site, layer) for layer in read.layers}
         spans = [span for row in rows for span in read.spans(row.tokens, row.read_position)]
         self._starts, self._stops = np.array(spans).T
-        self._per_row = 1 + len(read.also)
+        self._n_slots = len(spans)
+        self._slots_per_row = 1 + len(read.also)
+        # A pooled read keeps sums and counts. A read of all tokens keeps a chunk from each pass, with its slots.
         self._sums: dict[int, Tensor] = {}
-        self._counts = {layer: np.zeros(len(self._starts), np.int64) for layer in read.layers}
-        self._pieces: dict[int, list[tuple[Ints, Tensor]]] = {layer: [] for layer in read.layers}
-        self._selected: tuple[Layout, Ints, Ints] | None = None
+        self._counts = {layer: np.zeros(self._n_slots, np.int64) for layer in read.layers}
+        self._chunks: dict[int, list[tuple[Ints, Tensor]]] = {layer: [] for layer in read.layers}
+        self._latest_selection: tuple[Layout, Ints, Ints] | None = None
 
     def take(self, layer: int, hidden: Tensor, layout: Layout) -> None:
-        rows, tokens = self._select(layout)
+        """Keep what is wanted of one pass's activations [tokens, width]."""
+        slots, tokens = self._select(layout)
         values = hidden[to_device_of(hidden, tokens)].float()
         if self.read.at == "all":
-            self._pieces[layer].append((rows, (values.norm(dim=-1) if self.read.norms else values).cpu()))
+            chunk = values.norm(dim=-1) if self.read.norms else values
+            self._chunks[layer].append((slots, chunk.cpu()))
             return
         if layer not in self._sums:
-            self._sums[layer] = values.new_zeros(len(self._starts), values.shape[-1])
+            self._sums[layer] = values.new_zeros(self._n_slots, values.shape[-1])
         if self.read.at == "last_response" and self.read.generating:
-            self._sums[layer][to_device_of(values, rows)] = values
-            self._counts[layer][rows] = 1
+            # Any token may turn out to be the last, so each replaces the one before.
+            self._sums[layer][to_device_of(values, slots)] = values
+            self._counts[layer][slots] = 1
         else:
-            self._sums[layer].index_add_(0, to_device_of(values, rows), values)
-            self._counts[layer] += np.bincount(rows, minlength=len(self._starts))
+            self._sums[layer].index_add_(0, to_device_of(values, slots), values)
+            self._counts[layer] += np.bincount(slots, minlength=self._n_slots)
 
     def result(self, layer: int) -> Sequence[Tensor]:
-        """One tensor a row. A row that generated nothing has no reply to pool, and gets NaN."""
-        if self.read.at != "all":
-            means = self._sums[layer].cpu() / torch.from_numpy(self._counts[layer])[:, None]
-            means = means.unflatten(1, self.read.shape(layer))
-            return means.split(self._per_row) if self.read.also else means.unbind()
-        rows = np.concatenate([rows for rows, _ in self._pieces[layer]])
-        values = torch.cat([values for _, values in self._pieces[layer]])
+        """Give one tensor for each row. A row that generated nothing has no reply to pool, and gets NaN."""
+        if self.read.at == "all":
+            return self._all_tokens_by_row(layer)
+        means = self._sums[layer].cpu() / torch.from_numpy(self._counts[layer])[:, None]
+        means = means.unflatten(1, self.read.shape(layer))
+        return means.split(self._slots_per_row) if self.read.also else means.unbind()
+
+    def _all_tokens_by_row(self, layer: int) -> list[Tensor]:
+        rows = np.concatenate([slots for slots, _ in self._chunks[layer]])
+        values = torch.cat([chunk for _, chunk in self._chunks[layer]])
         if not self.read.norms:
             values = values.unflatten(1, self.read.shape(layer))
         order = torch.from_numpy(np.argsort(rows, kind="stable"))
-        return [values[part] for part in order.split(np.bincount(rows).tolist())]
+        return [values[row_tokens] for row_tokens in order.split(np.bincount(rows).tolist())]
 
     def _select(self, layout: Layout) -> tuple[Ints, Ints]:
-        if self._selected is None or self._selected[0] is not layout:
+        """Pair each slot with the tokens of this pass that fall in its span. All layers of a pass use one selection."""
+        if self._latest_selection is None or self._latest_selection[0] is not layout:
             rows, positions, tokens = layout.occurrences()
-            slots = rows * self._per_row + np.arange(self._per_row)[:, None]
-            wanted = (positions >= self._starts[slots]) & (positions < self._stops[slots])
-            self._selected = layout, slots[wanted], np.broadcast_to(tokens, slots.shape)[wanted]
-        return self._selected[1:]
+            slots = rows * self._slots_per_row + np.arange(self._slots_per_row)[:, None]
+            in_span = (positions >= self._starts[slots]) & (positions < self._stops[slots])
+            self._latest_selection = (layout, slots[in_span], np.broadcast_to(tokens, slots.shape)[in_span])
+        return self._latest_selection[1:]

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from lab.hooks.chat.reasoning import ReplyFormat, ReplyLimits, ReplyParser
 from lab.hooks.chat.stop_strings import StopStrings
-from lab.hooks.engine.protocol import Engine, Reply
+from lab.hooks.engine.protocol import Engine, RawReply
 from lab.hooks.engine.reads import Read
 from lab.hooks.engine.rows import Row
 
 
 class ParsedReply(NamedTuple):
+    """A finished reply. Its parser holds its tokens, and tells its reasoning from its answer."""
+
     parser: ReplyParser
     stopped: bool
     activations: dict[int, Tensor]
@@ -45,12 +47,15 @@ def generate_replies(
         reasoning_budgets.append(budget)
 
     replies: dict[int, ParsedReply] = {}
-    plain = [index for index, row in enumerate(rows) if open_tags(row.tokens.ids) is None]
-    if plain:
+    not_yet_thinking = [index for index, row in enumerate(rows) if open_tags(row.tokens.ids) is None]
+    if not_yet_thinking:
         # In the first try, only a stop string can end a row early, so the other rows need no parser.
-        first_rows = [replace(rows[i], new_parser=new_parsers[i]) if stop_strings[i] else rows[i] for i in plain]
+        first_rows = [
+            replace(rows[index], new_parser=new_parsers[index]) if stop_strings[index] else rows[index]
+            for index in not_yet_thinking
+        ]
         first_tries = engine.generate(first_rows, limits.answer_tokens, stop_ids, read)
-        for index, reply in zip(plain, first_tries, strict=True):
+        for index, reply in zip(not_yet_thinking, first_tries, strict=True):
             parsed = _parse(reply, new_parsers[index]())
             if parsed.stopped or parsed.parser.is_full:
                 replies[index] = parsed
@@ -68,7 +73,7 @@ def generate_replies(
 
 
 def _reasoning_budget(engine: Engine, row: Row, limits: ReplyLimits) -> int:
-    """The reasoning has to fit the context of every model that runs the row."""
+    """Give the row as many tokens for reasoning as fit the context of every model that runs it."""
     budget = limits.reasoning_tokens
     for runner in (engine.local, *filter(None, row.references)):
         if runner.anatomy.context:
@@ -76,8 +81,8 @@ def _reasoning_budget(engine: Engine, row: Row, limits: ReplyLimits) -> int:
     return budget
 
 
-def _parse(reply: Reply, parser: ReplyParser) -> ParsedReply:
-    """Our own engine ends a row when its parser is done. vLLM runs on, so its replies are cut here."""
+def _parse(reply: RawReply, parser: ReplyParser) -> ParsedReply:
+    """Feed a reply to its parser. The local engine ends a row when the parser is done, but vLLM's are cut here."""
     ended_its_turn = reply.stopped
     for token in reply.ids:
         parser.add(token)

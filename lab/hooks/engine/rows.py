@@ -1,6 +1,9 @@
-"""The engine's unit of work: tokens, edits that are checked against the model, and sampling settings."""
+"""The row, which is the engine's unit of work: tokens, changes and sampling settings.
 
-from collections.abc import Callable, Hashable, Mapping
+A change is a user's edit after it has been checked against the model, in the form in which the engine applies it.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -26,9 +29,11 @@ class StreamChange:
     key: Hashable
     point: Point
     where: slice | list[int]
+    """The positions in the row at which it acts."""
     addend: Callable[[], Tensor] | None = None
+    """Gives the vector to add. A change has either this or `transform`."""
     transform: Callable[[Tensor, Ints], Tensor] | None = None
-    """Takes [tokens, width] and the tokens' positions."""
+    """Takes the activations [tokens, width] and the tokens' positions, and returns the new activations."""
 
 
 class Factors(NamedTuple):
@@ -45,14 +50,16 @@ class WeightChange:
     key: Hashable
     factors: Callable[[], Mapping[str, Factors]]
     size: int
-    """Entries in all its factors."""
+    """The number of entries in all its factors, which the scheduler counts as memory."""
     dropout: Callable[[Tensor], Tensor] | None = None
 
 
 class Amplification(NamedTuple):
+    """The change `logits + alpha * (logits - reference logits)`."""
+
     alpha: float
     against: "LocalEngine | None"
-    """None stands for the row's own model."""
+    """The engine that gives the reference logits. None stands for the row's own model without its edits."""
 
 
 LogitChange = Amplification | Callable[[Tensor], Tensor]
@@ -60,6 +67,8 @@ LogitChange = Amplification | Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True, eq=False)
 class Row:
+    """One item of a batch."""
+
     tokens: Tokens
     stream: tuple[StreamChange, ...] = ()
     weights: tuple[WeightChange, ...] = ()
@@ -67,19 +76,24 @@ class Row:
     """Equal for rows that were given equal edits. Each edit's part starts with the name of its kind."""
     temperature: float = 0.0
     seed: int = 0
-    unused: int = 0
-    """Tokens at the end that need not go through the model."""
+    n_skipped: int = 0
+    """How many tokens at the end need not go through the model."""
     read_position: int | None = None
     """The token that is read, where `at` gives each row an index."""
     prompt_number: int = 0
-    """What a metric or a loss is told about this row."""
+    """The number by which a metric or a loss knows this row's prompt."""
     new_parser: Callable[[], ReplyParser] | None = None
-    """For a row that reasons or has stop strings: makes the parser that says when its answer ends."""
+    """Makes the parser that says when the answer ends. Only a row that reasons or has stop strings needs one."""
     top_k: int | None = None
     top_p: float = 1.0
     logit_changes: tuple[LogitChange, ...] = ()
     twin_of: int | None = None
-    """For a row that is there for `Amplify` to compare with: the index in the batch of the row that it follows."""
+    """A twin is an unedited copy of a row, for `Amplify` to compare with. This is that row's index in the batch."""
+
+    @classmethod
+    def of_prompt(cls, ids: Sequence[int]) -> "Row":
+        """Make a row without edits, whose tokens are all prompt."""
+        return cls(Tokens(tuple(ids), prompt_end=len(ids), reply_end=len(ids)))
 
     @property
     def references(self) -> list["LocalEngine | None"]:
@@ -100,22 +114,22 @@ class Row:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """Whose tokens a forward pass holds, in the order of its flattened hidden states."""
+    """Says which row and position each token of a forward pass has, in the order of the flattened hidden states."""
 
     rows: Ints
-    """For a shared token, any of its rows: they agree on all that has happened to it."""
+    """Each token's row. A shared token has any one of its rows, since they agree on all that has happened to it."""
     positions: Ints
-    """-1 for padding."""
+    """Each token's position in its row, and -1 for padding."""
     paths: Ints | None = None
-    """Where rows share tokens: [row, position] to token, and -1 past a row's end."""
+    """The token at each [row, position], and -1 past a row's end. It is set only where rows can share tokens."""
     first_new: Ints | None = None
-    """Where a pass repeats tokens that an earlier one has run: each row's first position that is new."""
+    """Each row's first position that no earlier pass has run. It is set only where a pass may repeat tokens."""
 
     def occurrences(self) -> tuple[Ints, Ints, Ints]:
-        """Every new (row, position, token), so a shared token appears once for each of its rows."""
+        """List the row, position and index of every new token. A shared token appears once for each of its rows."""
         if self.paths is not None:
             rows, positions = np.nonzero(self.paths >= 0)
             return rows, positions, self.paths[rows, positions]
-        floor = 0 if self.first_new is None else np.maximum(self.first_new[self.rows], 0)
-        tokens = np.flatnonzero(self.positions >= floor)
+        first_position = 0 if self.first_new is None else np.maximum(self.first_new[self.rows], 0)
+        tokens = np.flatnonzero(self.positions >= first_position)
         return self.rows[tokens], self.positions[tokens], tokens

@@ -21,17 +21,21 @@ _NAN_LOGIT = -1e30
 
 
 def with_sampling(rows: Sequence[Row], temperature: Any, seed: Any, top_k: Any, top_p: Any) -> list[Row]:
-    """Under one seed, repeats of the very same row get seeds of their own, so that they are separate samples."""
+    """Check the sampling settings, and put them on the rows. Each is one value, or one value for each row.
+
+    Under a single seed, repeats of the very same row get seeds of their own, so that they are separate samples.
+    """
     temperatures = [finite(value, "temperature", least=0) for value in _by_row(temperature, "temperature", len(rows))]
     seeds = [whole(value, "seed") for value in _by_row(seed, "seed", len(rows))]
     top_ks = [_checked_top_k(value) for value in _by_row(top_k, "top_k", len(rows))]
     top_ps = [_checked_top_p(value) for value in _by_row(top_p, "top_p", len(rows))]
 
+    has_single_seed = np.ndim(seed) == 0
     repeats: Counter[Hashable] = Counter()
     sampled = []
     for index, row in enumerate(rows):
         row_seed = seeds[index]
-        if temperatures[index] and not np.ndim(seed):
+        if temperatures[index] and has_single_seed:
             key = (row.tokens.ids, row.edits_key, temperatures[index], top_ks[index], top_ps[index])
             if repeats[key]:
                 row_seed = derive_seed("repeat", row_seed, repeats[key])
@@ -43,7 +47,7 @@ def with_sampling(rows: Sequence[Row], temperature: Any, seed: Any, top_k: Any, 
 
 
 def _by_row(setting: Any, name: str, n_rows: int) -> list[Any]:
-    if not np.ndim(setting):
+    if np.ndim(setting) == 0:
         return [setting] * n_rows
     if len(setting) != n_rows:
         raise InputError(f"there are {n_rows} prompts but {len(setting)} values of {name}")
@@ -76,16 +80,20 @@ def truncate(logits: Tensor, top_k: int | None, top_p: float) -> Tensor:
     return logits
 
 
-def sample(logits: Tensor, draws: Sequence[np.random.Generator]) -> Tensor:
+def sample(logits: Tensor, generators: Sequence[np.random.Generator]) -> Tensor:
     """Draw from each row's softmax by the Gumbel trick: first a block of the vocabulary, then a token in it.
 
     That takes 2 sqrt(V) random numbers in place of V. Unlike a walk along the cumulative distribution, rounding in
     the logits changes the outcome only at a near-tie.
     """
-    side = math.isqrt(logits.shape[1] - 1) + 1
-    padded = F.pad(logits.nan_to_num(nan=_NAN_LOGIT), (0, side * side - logits.shape[1]), value=-torch.inf)
-    blocks = padded.view(-1, side, side)
-    gumbel = torch.from_numpy(np.stack([draw.gumbel(size=(2, side)) for draw in draws])).to(logits)
+    vocab_size = logits.shape[1]
+    block_size = math.isqrt(vocab_size - 1) + 1
+    padded = F.pad(logits.nan_to_num(nan=_NAN_LOGIT), (0, block_size**2 - vocab_size), value=-torch.inf)
+    blocks = padded.view(-1, block_size, block_size)
+    noise = np.stack([generator.gumbel(size=(2, block_size)) for generator in generators])
+    gumbel = torch.from_numpy(noise).to(logits)
+
     block = (blocks.logsumexp(dim=-1) + gumbel[:, 0]).argmax(dim=-1)
-    within = (blocks[torch.arange(len(blocks), device=block.device), block] + gumbel[:, 1]).argmax(dim=-1)
-    return block * side + within
+    block_logits = blocks[torch.arange(len(blocks), device=block.device), block]
+    token_in_block = (block_logits + gumbel[:, 1]).argmax(dim=-1)
+    return block * block_size + token_in_block

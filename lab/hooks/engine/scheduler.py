@@ -7,28 +7,33 @@ from dataclasses import dataclass
 
 from lab.hooks.attention.padded import Padded
 from lab.hooks.engine.memory import MemoryEstimate, free_memory
-from lab.hooks.engine.parity_check import Path
+from lab.hooks.engine.parity_check import ExecutionPath
 from lab.hooks.engine.rows import Row
 from lab.hooks.introspection.anatomy import Anatomy
 
-_MAX_TOKENS_ON_A_CPU = 49_152
-_MAX_TOKENS_ON_A_GPU = 262_144
+# These cap a batch however much memory is free. A batch of this size already keeps the device busy.
+_MAX_CPU_TOKENS = 49_152
+_MAX_GPU_TOKENS = 262_144
 # Past this, a small model's hidden states outgrow what malloc recycles, and every temporary is paged in anew.
-_MAX_PROMPT_TOKENS_ON_A_CPU = 12_288
+_MAX_CPU_PROMPT_TOKENS = 12_288
+# The other half allows for errors in the estimate, and for fragmentation.
 _SHARE_OF_FREE_MEMORY = 0.5
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     """What a call does with each row, as far as memory goes."""
 
     new_tokens: int = 0
     scores_reply: bool = False
+    """Every reply token gets logits."""
     scores_one: bool = False
     """One token of each row gets logits."""
     scores_all: bool = False
+    """Every token gets logits."""
     keeps_graph: bool = False
-    apart: bool = False
+    """A backward pass follows."""
+    separate_rows: bool = False
     """No token is shared, as each row needs its own gradient."""
     decodes: bool = False
     """Tokens are drawn, so each model that a row is amplified against runs beside the row."""
@@ -43,6 +48,8 @@ class Work:
 
 
 class Scheduler:
+    """Orders a call's rows, and says how many of them go into each batch."""
+
     def __init__(self, anatomy: Anatomy) -> None:
         self._anatomy = anatomy
         self._memory = MemoryEstimate(anatomy)
@@ -52,31 +59,40 @@ class Scheduler:
         self._needs_explicit_attention = is_capped or has_sinks
 
     def budget_from_free_memory(self) -> int:
+        """Give the number of tokens that a batch may cost."""
         gpus = {weight.device for weight in self._anatomy.model.parameters() if weight.is_cuda}
         tokens = int(free_memory(gpus) * _SHARE_OF_FREE_MEMORY / self._memory.token)
-        return max(1, min(tokens, _MAX_TOKENS_ON_A_GPU if gpus else _MAX_TOKENS_ON_A_CPU))
+        return max(1, min(tokens, _MAX_GPU_TOKENS if gpus else _MAX_CPU_TOKENS))
 
-    def order(self, rows: Sequence[Row], indices: Sequence[int], path: Path) -> list[int]:
+    def order(self, rows: Sequence[Row], indices: Sequence[int], path: ExecutionPath) -> list[int]:
+        """Sort these indices of rows: by length for the padded path, and for the packed path by what they share."""
         if isinstance(path, Padded):
             return sorted(indices, key=lambda index: len(rows[index].tokens.ids))
-        kinds: dict[Hashable, int] = {}
-        return sorted(indices, key=lambda i: (kinds.setdefault(rows[i].weights_key, len(kinds)), rows[i].tokens.ids))
+        kind_by_key: dict[Hashable, int] = {}
 
-    def take_with_references(self, rows: Sequence[Row], path: Path, work: Work, budget: int) -> tuple[int, int]:
+        def weights_then_tokens(index: int) -> tuple[int, tuple[int, ...]]:
+            row = rows[index]
+            return kind_by_key.setdefault(row.weights_key, len(kind_by_key)), row.tokens.ids
+
+        return sorted(indices, key=weights_then_tokens)
+
+    def take_with_references(
+        self, rows: Sequence[Row], path: ExecutionPath, work: Workload, budget: int
+    ) -> tuple[int, int]:
         """Do as `take`, and count a row once more for each model that it is amplified against."""
         if not any(row.logit_changes for row in rows):
             return self.take(rows, path, work, budget)
-        counted = []
-        ends = []
+        with_references = []
+        row_ends = []
         for row in rows:
-            counted += [row, *(row.without_edits() for _ in row.references)]
-            ends.append(len(counted))
-        count, cost = self.take(counted, path, work, budget)
-        return max(1, bisect_right(ends, count)), cost
+            with_references += [row, *(row.without_edits() for _ in row.references)]
+            row_ends.append(len(with_references))
+        count, cost = self.take(with_references, path, work, budget)
+        return max(1, bisect_right(row_ends, count)), cost
 
-    def take(self, rows: Sequence[Row], path: Path, work: Work, budget: int) -> tuple[int, int]:
-        """How many of the ordered rows fit in the next batch, which is at least one, and their cost in tokens."""
-        max_prompt_tokens = _MAX_PROMPT_TOKENS_ON_A_CPU if self._anatomy.device.type == "cpu" else math.inf
+    def take(self, rows: Sequence[Row], path: ExecutionPath, work: Workload, budget: int) -> tuple[int, int]:
+        """Give how many of the ordered rows fit in the next batch, which is at least one, and their cost in tokens."""
+        max_prompt_tokens = _MAX_CPU_PROMPT_TOKENS if self._anatomy.device.type == "cpu" else math.inf
         prompt_tokens = 0
         token_bytes = 0
         other_bytes = 0
@@ -104,8 +120,8 @@ class Scheduler:
             cost = cost_with_row
         return len(rows), cost
 
-    def _token_bytes(self, row: Row, path: Path, work: Work) -> int:
-        """The part of a row's memory that grows with its length."""
+    def _token_bytes(self, row: Row, path: ExecutionPath, work: Workload) -> int:
+        """Estimate the part of a row's memory that grows with its length."""
         length = len(row.tokens.ids) + work.new_tokens
         total = length * self._memory.token
         if isinstance(path, Padded):

@@ -5,70 +5,73 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from lab.hooks.engine.indexing import to_device_of
 from lab.hooks.engine.rows import Layout, Point, Row, StreamChange
 
 
 class EditRound:
-    """At most one change for each row, all at one point. A row with two there takes part in two rounds."""
+    """Holds at most one change for each row, all at one point. A row with two changes there is in two rounds."""
 
-    def __init__(self, changes: dict[int, StreamChange], n_rows: int, length: int) -> None:
-        numbers: dict[Hashable, int] = {}
+    def __init__(self, change_by_row: dict[int, StreamChange], n_rows: int, length: int) -> None:
         self._changes: list[StreamChange] = []
-        # The spare last column is what padding, at position -1, reads.
+        # Padding has position -1, so it reads the spare last column, which stays 0.
         self.marks = np.zeros((n_rows, length + 1), np.int32)
-        """[row, position] to the number of the change that acts there, from 1."""
-        for row, change in changes.items():
-            if change.key not in numbers:
+        """The number of the change that acts at each [row, position], counted from 1. With 0, none acts."""
+        mark_by_key: dict[Hashable, int] = {}
+        for row, change in change_by_row.items():
+            if change.key not in mark_by_key:
                 self._changes.append(change)
-                numbers[change.key] = len(self._changes)
-            where = change.where if isinstance(change.where, slice) else [p for p in change.where if p < length]
-            self.marks[row, where] = numbers[change.key]
+                mark_by_key[change.key] = len(self._changes)
+            positions = change.where
+            if not isinstance(positions, slice):
+                positions = [position for position in positions if position < length]
+            self.marks[row, positions] = mark_by_key[change.key]
         self.marks[:, -1] = 0
-        self._adds = np.array([False, *(change.addend is not None for change in self._changes)])
+        self._mark_is_addition = np.array([False, *(change.addend is not None for change in self._changes)])
         self._addends: Tensor | None = None
 
     def apply(self, hidden: Tensor, layout: Layout) -> Tensor:
+        """Return [tokens, width] with the changes applied. The input is left as it is."""
         marks = self.marks[layout.rows, layout.positions]
-        adds = self._adds[marks]
-        if adds.any():
-            tokens = np.flatnonzero(adds)
+        is_addition = self._mark_is_addition[marks]
+        if is_addition.any():
+            # One call adds every vector, however many different ones the rows have.
+            tokens = np.flatnonzero(is_addition)
             addends = self._addend_table(hidden)[to_device_of(hidden, marks[tokens] - 1)]
             hidden = hidden.index_add(0, to_device_of(hidden, tokens), addends.to(hidden.dtype))
-        numbers = np.unique(marks[(marks > 0) & ~adds]).tolist()
-        hidden = hidden.clone() if numbers else hidden
-        for number in numbers:
-            tokens = np.flatnonzero(marks == number)
-            transform, index = self._changes[number - 1].transform, to_device_of(hidden, tokens)
+
+        transform_marks = np.unique(marks[(marks > 0) & ~is_addition]).tolist()
+        if transform_marks:
+            hidden = hidden.clone()
+        for mark in transform_marks:
+            transform = self._changes[mark - 1].transform
             assert transform is not None
+            tokens = np.flatnonzero(marks == mark)
+            index = to_device_of(hidden, tokens)
             hidden[index] = transform(hidden[index], layout.positions[tokens]).to(hidden)
         return hidden
 
     def _addend_table(self, hidden: Tensor) -> Tensor:
+        """Stack the changes' vectors as [changes, width], with zeros for a change that is no addition."""
         if self._addends is None:
-            unused = torch.zeros(hidden.shape[-1])
-            table = torch.stack([change.addend() if change.addend else unused for change in self._changes])
+            zeros = torch.zeros(hidden.shape[-1])
+            table = torch.stack([change.addend() if change.addend else zeros for change in self._changes])
             # A learned vector's gradient is a sum over all tokens, which half precision would round badly.
             self._addends = table.to(hidden.device, torch.float32 if table.requires_grad else hidden.dtype)
         return self._addends
 
 
 def edit_rounds(rows: Sequence[Row], length: int) -> dict[Point, list[EditRound]]:
-    """Each point's rounds, in the order in which each row lists its edits."""
-    grouped: dict[tuple[Point, int], dict[int, StreamChange]] = defaultdict(dict)
+    """Sort the rows' changes into rounds. Round n at a point holds each row's n-th change at that point."""
+    changes: dict[tuple[Point, int], dict[int, StreamChange]] = defaultdict(dict)
     for index, row in enumerate(rows):
-        seen: Counter[Point] = Counter()
+        n_earlier: Counter[Point] = Counter()
         for change in row.stream:
-            grouped[change.point, seen[change.point]][index] = change
-            seen[change.point] += 1
+            changes[change.point, n_earlier[change.point]][index] = change
+            n_earlier[change.point] += 1
     rounds: dict[Point, list[EditRound]] = {}
-    for (point, _), changes in sorted(grouped.items(), key=lambda item: item[0]):
-        rounds.setdefault(point, []).append(EditRound(changes, len(rows), length))
+    for point, round_number in sorted(changes):
+        rounds.setdefault(point, []).append(EditRound(changes[point, round_number], len(rows), length))
     return rounds
-
-
-def to_device_of(tensor: Tensor, index: NDArray[np.integer]) -> Tensor:
-    """An index on the tensor's own device, which may differ from block to block."""
-    return torch.from_numpy(index).to(tensor.device, torch.int64, non_blocking=True)

@@ -9,7 +9,7 @@ import torch
 import lab
 from lab.cli.loading import with_address
 from lab.hooks.backends.ray.placement import Placement
-from lab.hooks.backends.ray.pool import _sized, _Worker
+from lab.hooks.backends.ray.pool import _Worker, _workers_and_threads
 from lab.hooks.backends.ray.shares import shares
 from lab.hooks.backends.ray.shipping import packed
 from lab.leakage.predictors import catalogue
@@ -55,12 +55,12 @@ def test_every_row_is_in_one_share_and_no_share_is_far_over_an_equal_one(model):
     ],
 )
 def test_workers_and_their_threads(machines, workers, gpus_each, expected):
-    assert _sized(machines, workers, Placement(gpus_each, frozenset())) == expected
+    assert _workers_and_threads(machines, workers, Placement(gpus_each, frozenset())) == expected
 
 
 def test_a_model_on_a_gpu_needs_a_cluster_with_one():
     with pytest.raises(lab.InputError, match="GPUs have room for 0 workers"):
-        _sized([{"CPU": 8}], None, Placement(1, frozenset()))
+        _workers_and_threads([{"CPU": 8}], None, Placement(1, frozenset()))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int64, torch.bool])

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lab
-from lab.hooks.engine import cpu_kernels as shortcuts
+from lab.hooks.engine import cpu_kernels
 from tests import solo, tiny
 from tests.hooks.watch import outputs_of
 
@@ -15,9 +15,9 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 
 @pytest.fixture(autouse=True)
 def always(monkeypatch):
-    monkeypatch.setattr(shortcuts, "prefers_onednn", lambda: True)
-    monkeypatch.setattr(shortcuts, "_LEAST_WEIGHTS", 1)
-    monkeypatch.setattr(shortcuts, "_TOKENS_A_CHUNK", 7)
+    monkeypatch.setattr(cpu_kernels, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(cpu_kernels, "_MIN_WEIGHTS", 1)
+    monkeypatch.setattr(cpu_kernels, "_TOKENS_PER_CHUNK", 7)
 
 
 class OneDnnCalls(TorchDispatchMode):
@@ -39,7 +39,7 @@ def test_the_product_equals_the_stock_layers(tokens, bias, strided):
     inputs = tiny.vector(0, tokens * 48).view(1, tokens, 48)[..., ::2]
     if strided:
         layer.weight.data = layer.weight.T.contiguous().T
-    torch.testing.assert_close(shortcuts._linear(layer, inputs if strided else inputs.contiguous()), layer(inputs))
+    torch.testing.assert_close(cpu_kernels._linear(layer, inputs if strided else inputs.contiguous()), layer(inputs))
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma2", "gpt_neox", "qwen2_moe"])
@@ -72,7 +72,7 @@ def test_the_padded_path_and_training_stay_stock():
     with OneDnnCalls() as calls:
         lab.Model(hf, None, packed=False).generate([tiny.ids(30)], 2)
     model = lab.Model(hf, None)
-    with calls, torch.enable_grad(), shortcuts.shortcuts(model._anatomy):
+    with calls, torch.enable_grad(), cpu_kernels.faster_cpu_kernels(model._anatomy):
         hf(torch.tensor([tiny.ids(30)]))
     assert not calls.shapes
 
@@ -94,7 +94,7 @@ def test_only_llamas_norm_is_replaced_and_it_equals_the_stock_one(kind, taken):
     norm = next(part for part in solo.blocks(hf)[0].children() if "Norm" in type(part).__name__)
     norm.weight.data = tiny.vector(1)
     anatomy, expected = lab.Model(hf, None)._anatomy, norm(inputs)
-    with torch.no_grad(), shortcuts.shortcuts(anatomy):
+    with torch.no_grad(), cpu_kernels.faster_cpu_kernels(anatomy):
         assert ("forward" in vars(norm)) == taken
         torch.testing.assert_close(norm(inputs), expected)
 
@@ -105,6 +105,6 @@ def test_gpt2s_activation_is_replaced_and_equals_the_stock_one():
     inputs = torch.linspace(-30, 30, 1001)
     expected = activation(inputs)
     anatomy = lab.Model(hf, None)._anatomy
-    with torch.no_grad(), shortcuts.shortcuts(anatomy):
+    with torch.no_grad(), cpu_kernels.faster_cpu_kernels(anatomy):
         assert "forward" in vars(activation)
         torch.testing.assert_close(activation(inputs), expected)

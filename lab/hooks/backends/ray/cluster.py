@@ -15,20 +15,25 @@ from lab.hooks.model import Model, require_model
 
 
 class Cluster:
-    """Ray workers, for the length of a `with` block. Each loads a model once."""
+    """Start Ray workers for the length of a `with` block. Each worker loads its own copy of a model.
+
+    Nothing starts until the block is entered and `spread` is called.
+
+    Args:
+        address: A running cluster's address, or "auto". The default is RAY_ADDRESS, or else a new cluster on this
+            machine.
+        workers: How many workers to start. The default is as many as the GPUs have room for, apart from the GPU that
+            this process uses, or else two for each machine.
+        gpus_per_worker: The default is as many GPUs as the model's weights need. With 0, the workers use CPUs.
+
+    Example:
+        with lab.Cluster(workers=2) as cluster:
+            replies = cluster.spread(model).generate(prompts)
+    """
 
     def __init__(
         self, address: str | None = None, workers: int | None = None, gpus_per_worker: int | None = None
     ) -> None:
-        """Describe a cluster. Nothing starts until the `with` block.
-
-        Args:
-            address: A running cluster's address, or "auto". The default is RAY_ADDRESS, or else a new cluster on
-                this machine.
-            workers: How many workers to start. The default is as many as the GPUs have room for, apart from the GPU
-                that this process uses, or else two for each machine.
-            gpus_per_worker: The default is as many GPUs as the model's weights need. With 0, the workers use CPUs.
-        """
         self._address = address
         self._workers = None if workers is None else whole(workers, "workers", least=1)
         self._gpus_per_worker = None if gpus_per_worker is None else whole(gpus_per_worker, "gpus_per_worker", least=0)
@@ -42,11 +47,24 @@ class Cluster:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._ray, self._pool, self._models = None, None, []
+        self._ray = None
+        self._pool = None
+        self._models = []
         self._closing.close()
 
     def spread(self, model: Model) -> Model:
-        """The same model, for any study or call, with its work done by the workers. `model` itself stays as it is."""
+        """Have every worker load a model, and give a version of it whose work the workers do.
+
+        Args:
+            model: A model from `lab.load`, unchanged since. It stays as it is, and still runs in this process.
+
+        Returns:
+            A model for any study or call. It works until the cluster's `with` block ends.
+
+        Example:
+            with lab.Cluster() as cluster:
+                activations = cluster.spread(model).capture(prompts, layers=[12])
+        """
         if self._ray is None:
             raise InputError("a cluster works inside a block: `with lab.Cluster() as cluster:`")
         require_loadable(require_model(model))

@@ -11,12 +11,13 @@ from urllib.parse import urlsplit
 from lab.errors import InputError, first_line, import_extra
 
 LOCAL = "local"
+# A cluster that is running accepts a connection at once.
 _SECONDS_TO_ANSWER = 10
 
 
 @contextmanager
 def connected(address: str | None) -> Iterator[Any]:
-    """Gives the `ray` module. A connection that the caller made is used, and left open."""
+    """Connect for the length of the block, and give `ray`. A connection that the caller made is used and left open."""
     ray = import_extra("ray", "ray")
     if ray.is_initialized():
         yield ray
@@ -34,9 +35,10 @@ def connected(address: str | None) -> Iterator[Any]:
 
 def _join(ray: Any, address: str) -> None:
     try:
-        if (place := urlsplit("//" + address.removeprefix("ray://"))).port:
+        url = urlsplit("//" + address.removeprefix("ray://"))
+        if url.port:
             # Ray would keep trying a wrong address for many minutes.
-            socket.create_connection((place.hostname, place.port), _SECONDS_TO_ANSWER).close()
+            socket.create_connection((url.hostname, url.port), _SECONDS_TO_ANSWER).close()
         ray.init(address, logging_level="ERROR")
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         cause = first_line(error)
@@ -47,10 +49,10 @@ def _join(ray: Any, address: str) -> None:
 
 
 def _start_on_loopback(ray: Any) -> None:
-    """Ray has no public switch for either of these.
+    """Start a cluster that talks to no other machine. Ray has no public switch for that, so we patch two things.
 
-    It would listen on the machine's outside address. And its API server, which nothing here uses, asks cloud metadata
-    addresses where it is running, even with usage statistics off.
+    Ray would listen on the machine's outside address. And its API server, which nothing here uses, would ask cloud
+    metadata addresses where it is running, even with usage statistics off.
     """
     with (
         patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),

@@ -10,7 +10,7 @@ from lab.hooks.backends.ray.pool import Pool
 from lab.hooks.backends.ray.shares import shares
 from lab.hooks.engine.gradients import GradientPasses
 from lab.hooks.engine.local import LocalEngine
-from lab.hooks.engine.protocol import Engine, Reply
+from lab.hooks.engine.protocol import Engine, RawReply
 from lab.hooks.engine.reads import Read
 from lab.hooks.engine.rows import Row
 from lab.hooks.meter import Meter
@@ -52,7 +52,7 @@ class RayEngine(Engine):
 
     def generate(
         self, rows: Sequence[Row], new_tokens: int, stop_ids: Collection[int], read: Read | None
-    ) -> list[Reply]:
+    ) -> list[RawReply]:
         call = partial(LocalEngine.generate, new_tokens=new_tokens, stop_ids=stop_ids, read=read)
         return self._run_on_workers(call, rows, new_tokens)
 

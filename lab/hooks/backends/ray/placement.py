@@ -14,11 +14,13 @@ from lab.hooks.model import Model
 # The rest of a worker's GPU is for its batches. An 8B model in half precision just fits a 24 GB card.
 _MAX_SHARE_FOR_WEIGHTS = 0.7
 # `device="auto"` leaves a slice of the model on every GPU. A worker fits beside a slice that is this small.
-_MAX_SHARE_OF_A_SLICE = 0.2
+_MAX_SLICE_SHARE = 0.2
 log = logging.getLogger(__name__)
 
 
 class Placement(NamedTuple):
+    """Where the workers go."""
+
     gpus_per_worker: int
     reserved_gpus: frozenset[str]
     """The GPUs of this machine that no worker may take, as CUDA_VISIBLE_DEVICES names them."""
@@ -27,11 +29,11 @@ class Placement(NamedTuple):
 def plan_placement(models: Sequence[Model], cluster_has_gpus: bool, gpus_per_worker: int | None) -> Placement:
     """Plan for workers that each hold all of `models`. A `gpus_per_worker` that the user gave is kept."""
     weights = [weight for model in models for weight in model.hf_model.parameters()]
-    bytes_on: Counter[int] = Counter()
+    bytes_by_gpu: Counter[int] = Counter()
     for weight in weights:
         if weight.is_cuda:
-            bytes_on[weight.device.index] += weight.nbytes
-    capacity = {gpu: torch.cuda.get_device_properties(gpu).total_memory for gpu in bytes_on}
+            bytes_by_gpu[weight.device.index] += weight.nbytes
+    capacity = {gpu: torch.cuda.get_device_properties(gpu).total_memory for gpu in bytes_by_gpu}
 
     if gpus_per_worker is None and capacity:
         room_on_a_gpu = _MAX_SHARE_FOR_WEIGHTS * min(capacity.values())
@@ -43,7 +45,7 @@ def plan_placement(models: Sequence[Model], cluster_has_gpus: bool, gpus_per_wor
         return Placement(0, frozenset())
 
     first_gpus = {model._anatomy.device.index for model in models if model._anatomy.device.type == "cuda"}
-    full_gpus = {gpu for gpu in bytes_on if bytes_on[gpu] > _MAX_SHARE_OF_A_SLICE * capacity[gpu]}
+    full_gpus = {gpu for gpu in bytes_by_gpu if bytes_by_gpu[gpu] > _MAX_SLICE_SHARE * capacity[gpu]}
     return Placement(gpus_per_worker, frozenset(map(_name_of_gpu, first_gpus | full_gpus)))
 
 

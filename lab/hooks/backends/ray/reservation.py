@@ -7,7 +7,8 @@ from typing import Any
 
 from lab.errors import import_extra
 
-_SECONDS_TO_GET_A_GPU = 60
+# A free GPU comes within seconds. After this long, another job has it.
+_MAX_SECONDS_PER_GPU = 60
 log = logging.getLogger(__name__)
 
 
@@ -19,6 +20,8 @@ class _Holder:
 
 
 class Reservation:
+    """Holds some of this machine's GPUs in Ray's books, until `release`."""
+
     def __init__(self, ray: Any, gpus: Collection[str]) -> None:
         """Reserve these GPUs of this machine, as far as Ray manages them."""
         self._ray = ray
@@ -51,7 +54,7 @@ class Reservation:
                 if not missing:
                     break
                 surplus.append(actor.remote())
-                gpu = self._ray.get(surplus[-1].gpu.remote(), timeout=_SECONDS_TO_GET_A_GPU)
+                gpu = self._ray.get(surplus[-1].gpu.remote(), timeout=_MAX_SECONDS_PER_GPU)
                 if gpu in missing:
                     missing.remove(gpu)
                     self._holders.append(surplus.pop())

@@ -1,4 +1,4 @@
-"""Generation by vLLM, through its public API. Every other pass stays with our own engine."""
+"""The engine that generates with vLLM, through vLLM's public API. Each row's weight edits become one LoRA."""
 
 import tempfile
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
@@ -13,13 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lab.errors import InputError, import_extra
-from lab.hooks.backends.vllm.process import Request
+from lab.hooks.backends.vllm.process import Request, SavedLora
 from lab.hooks.backends.vllm.session import VllmSession
-from lab.hooks.chat.tokens import Tokens
 from lab.hooks.checkpoints.adapters import read_lora, write_lora
 from lab.hooks.engine.gradients import GradientPasses
 from lab.hooks.engine.local import LocalEngine
-from lab.hooks.engine.protocol import Engine, Reply
+from lab.hooks.engine.protocol import Engine, RawReply
 from lab.hooks.engine.reads import Read
 from lab.hooks.engine.rows import Factors, Row
 from lab.hooks.noise import random_factors, weight_shapes
@@ -27,8 +26,6 @@ from lab.seeds import derive_seed
 
 T = TypeVar("T")
 LoraFactors = Mapping[str, tuple[Tensor, Tensor]]
-SavedLora = tuple[int, str]
-"""The number by which vLLM knows a LoRA, and its folder."""
 
 # These are set from the loaded model, or could make vLLM's model differ from the one that the run folder names.
 _RESERVED_OPTIONS = (
@@ -37,12 +34,14 @@ _RESERVED_OPTIONS = (
 )
 # A sweep has thousands of LoRAs, so they are written and used a few at a time.
 _LORAS_ON_DISK = 32
+# This is vLLM's own limit.
 _MAX_TEMPERATURE = 2
 # Noise of this size changes the greedy tokens of any model.
 _WRECKING_SIGMA = 0.3
 
 
 def check_backend(backend: str, options: Mapping[str, Any] | None, device: str, dtype: torch.dtype) -> None:
+    """Refuse a backend, or settings for it, that cannot work. This runs before the model is loaded."""
     if backend not in ("lab", "vllm"):
         raise InputError(f"unknown backend {backend!r}; choose lab or vllm")
     options = options or {}
@@ -76,7 +75,7 @@ class VllmEngine(Engine):
         options: Mapping[str, Any],
         require_as_loaded: Callable[[str], None],
     ) -> None:
-        """vLLM holds the base model. The `adapter` that ours was loaded with goes into every row's LoRA."""
+        """Prepare vLLM for the base model, without starting it. The model's `adapter` goes into every row's LoRA."""
         self._local = local
         self.on_remote_work = []
         self._require_as_loaded = require_as_loaded
@@ -85,7 +84,9 @@ class VllmEngine(Engine):
         try:
             self._adapter = [read_lora(str(adapter), self.local.projections(), self.local.anatomy)] if adapter else []
         except InputError as error:
-            raise InputError(f"the vllm backend takes plain LoRA only: {str(error).partition(', which')[0]}") from None
+            # The rest of that message is advice for `lab.Adapter`.
+            cause = str(error).partition(", which")[0]
+            raise InputError(f"the vllm backend takes plain LoRA only: {cause}") from None
 
     @property
     def local(self) -> LocalEngine:
@@ -113,31 +114,38 @@ class VllmEngine(Engine):
 
     def generate(
         self, rows: Sequence[Row], new_tokens: int, stop_ids: Collection[int], read: Read | None
-    ) -> list[Reply]:
+    ) -> list[RawReply]:
         _refuse_unsupported(rows, read)
         self._require_as_loaded("vLLM loads")
         longest_row = max((len(row.tokens.ids) for row in rows), default=0) + new_tokens
-        replies: dict[int, Reply] = {}
+        replies: dict[int, RawReply] = {}
         with ExitStack() as turn:
             # vLLM starts after the first LoRA has been checked, so that bad input is refused before the wait.
             begin_turn = cache(lambda: turn.enter_context(self._session.turn(longest_row)))
             for groups in _groups_by_call(rows):
                 with tempfile.TemporaryDirectory() as scratch:
-                    loras: dict[int, SavedLora | None] = {}
-                    for group in groups:
-                        factors = self._lora_of(rows[group[0]])
-                        saved = None if factors is None else self._save(factors, scratch)
-                        loras |= dict.fromkeys(group, saved)
+                    lora_by_row = self._save_loras(rows, groups, scratch)
+                    loras = list(lora_by_row.values())
                     begin_turn()
-                    if any(loras.values()):
+                    if any(loras):
                         self._require_lora_support()
-                    answers = self._ask([rows[place] for place in loras], list(loras.values()), new_tokens, stop_ids)
-                replies.update(zip(loras, answers, strict=True))
-        return [replies[place] for place in range(len(rows))]
+                    new_replies = self._ask([rows[index] for index in lora_by_row], loras, new_tokens, stop_ids)
+                replies.update(zip(lora_by_row, new_replies, strict=True))
+        return [replies[index] for index in range(len(rows))]
+
+    def _save_loras(self, rows: Sequence[Row], groups: list[list[int]], scratch: str) -> dict[int, SavedLora | None]:
+        """Write one LoRA for each group that needs one, and give each of the groups' rows its LoRA, by index."""
+        lora_by_row: dict[int, SavedLora | None] = {}
+        for group in groups:
+            factors = self._lora_of(rows[group[0]])
+            saved = None if factors is None else self._save(factors, scratch)
+            lora_by_row |= dict.fromkeys(group, saved)
+        return lora_by_row
 
     def _ask(
         self, rows: Sequence[Row], loras: Sequence[SavedLora | None], new_tokens: int, stop_ids: Collection[int]
-    ) -> list[Reply]:
+    ) -> list[RawReply]:
+        """Make one call to vLLM, which must be running."""
         longest_prompt = max(len(row.tokens.ids) for row in rows)
         if longest_prompt >= self._session.max_model_len:
             raise InputError(f"a prompt has {longest_prompt} tokens. {self._session.explain_length_limit()}")
@@ -159,9 +167,15 @@ class VllmEngine(Engine):
         generated = self._session.generate(requests)
         if any(len(ids) < new_tokens and ids[-1] not in stop_ids for ids in generated):
             raise InputError(f"vLLM cut a reply short. {self._session.explain_length_limit()}")
-        for note in self.on_remote_work:
-            note(sum(len(row.tokens.ids) + len(ids) - 1 for row, ids in zip(rows, generated, strict=True)))
-        return [Reply(ids[:-1], True, {}) if ids[-1] in stop_ids else Reply(ids, False, {}) for ids in generated]
+        # The last token of a reply is drawn, but does not go through the model.
+        n_tokens_run = sum(len(row.tokens.ids) + len(ids) - 1 for row, ids in zip(rows, generated, strict=True))
+        for listener in self.on_remote_work:
+            listener(n_tokens_run)
+        replies = []
+        for ids in generated:
+            stopped = ids[-1] in stop_ids
+            replies.append(RawReply(ids[:-1] if stopped else ids, stopped, activations={}))
+        return replies
 
     def _require_lora_support(self) -> None:
         if not self._session.supports_lora:
@@ -174,10 +188,13 @@ class VllmEngine(Engine):
 
     @cached_property
     def _applies_loras(self) -> bool:
-        """vLLM passes in silence over a LoRA whose modules it names otherwise, as in some models with a vision part."""
+        """Whether a LoRA of strong noise changes vLLM's output.
+
+        vLLM silently ignores a LoRA whose modules it names otherwise, as in some models with a vision part.
+        """
         shapes = weight_shapes(self.local.projections(), {})
         wrecking = _as_one_lora([random_factors(shapes, _WRECKING_SIGMA, seed=0, rank=1)])
-        rows = [Row(Tokens(tuple(range(start, start + 4)), 4, 4)) for start in (40, 50, 60, 70)]
+        rows = [Row.of_prompt(range(start, start + 4)) for start in (40, 50, 60, 70)]
         with tempfile.TemporaryDirectory() as scratch:
             wrecked = self._ask(rows, [self._save(wrecking, scratch)] * len(rows), 1, ())
         return wrecked != self._ask(rows, [None] * len(rows), 1, ())
@@ -220,10 +237,10 @@ def _refuse_unsupported(rows: Sequence[Row], read: Read | None) -> None:
 
 
 def _groups_by_call(rows: Sequence[Row]) -> Iterator[list[list[int]]]:
-    """Yield the groups for each call to vLLM. A group holds the places of the rows that have the same weights."""
+    """Yield the groups for each call to vLLM. A group holds the indices of the rows that have the same weights."""
     groups: dict[Hashable, list[int]] = {}
-    for place, row in enumerate(rows):
-        groups.setdefault(row.weights_key, []).append(place)
+    for index, row in enumerate(rows):
+        groups.setdefault(row.weights_key, []).append(index)
     plain = groups.pop((), None)
     changed = list(groups.values())
     for start in range(0, len(changed), _LORAS_ON_DISK):
@@ -246,10 +263,11 @@ def _as_one_lora(changes: Sequence[Mapping[str, Factors]]) -> dict[str, tuple[Te
         downs, ups = zip(*pairs, strict=True)
         joined[name] = (torch.cat(downs, dim=1), torch.cat(ups))
     rank = _rank(joined)
-    return {
-        name: (F.pad(down, (0, rank - len(up))), F.pad(up, (0, 0, 0, rank - len(up))))
-        for name, (down, up) in joined.items()
-    }
+    padded = {}
+    for name, (down, up) in joined.items():
+        missing_rank = rank - len(up)
+        padded[name] = (F.pad(down, (0, missing_rank)), F.pad(up, (0, 0, 0, missing_rank)))
+    return padded
 
 
 def _rank(factors: LoraFactors) -> int:

@@ -23,6 +23,7 @@ _OVERHEAD_PER_WEIGHT_BYTE = 0.1
 _CACHE_SHARE_OF_SPARE = 0.6
 # With less spare memory than this, neither engine could run a batch of a useful size beside the other.
 _MIN_SPARE_PER_WEIGHT_BYTE = 0.5
+# This many different LoRAs can share a batch. Each slot takes memory whether or not it is used.
 MAX_LORA_SLOTS = 8
 # On a small card the KV cache matters more than the number of LoRAs in a batch.
 _MAX_LORA_SHARE_OF_ROOM = 1 / 3
@@ -38,12 +39,16 @@ class Footprint(NamedTuple):
 
 
 class Card(NamedTuple):
+    """One GPU's memory, while our own copy of the model is on it."""
+
     total: int
     free: int
     our_weights: int
 
 
 class MemoryPlan(NamedTuple):
+    """How vLLM is started on one GPU."""
+
     share: float
     """vLLM's `gpu_memory_utilization`: the part of the whole card that holds its weights, activations and KV cache."""
     takes_turns: bool
@@ -70,25 +75,25 @@ def plan_memory(model: Footprint, card: Card, cache_tokens: int, user_share: flo
 
     vLLM has room to work if its KV cache holds `cache_tokens` tokens.
     """
-    fixed = model.weights + _FIXED_OVERHEAD + _OVERHEAD_PER_WEIGHT_BYTE * model.weights
+    fixed_cost = model.weights + _FIXED_OVERHEAD + _OVERHEAD_PER_WEIGHT_BYTE * model.weights
     if user_share is not None:
         budget = user_share * card.total
         takes_turns = budget > card.free
     else:
-        spare = card.free - _HEADROOM - fixed - MAX_LORA_SLOTS * model.lora_slot
+        spare = card.free - _HEADROOM - fixed_cost - MAX_LORA_SLOTS * model.lora_slot
         cache_fits = _CACHE_SHARE_OF_SPARE * spare >= cache_tokens * model.cache_per_token
         takes_turns = not cache_fits or spare < _MIN_SPARE_PER_WEIGHT_BYTE * model.weights
         if takes_turns:
             budget = card.free + card.our_weights - _HEADROOM
         else:
             budget = card.free - _HEADROOM - (1 - _CACHE_SHARE_OF_SPARE) * spare
-        if budget <= fixed:
+        if budget <= fixed_cost:
             raise InputError(
-                f"vLLM needs about {(fixed + _HEADROOM) / GIB:.1f} GiB for this model, and the GPU has "
+                f"vLLM needs about {(fixed_cost + _HEADROOM) / GIB:.1f} GiB for this model, and the GPU has "
                 f"{(card.free + card.our_weights) / GIB:.1f} GiB free even without our own copy. Use the lab backend, "
                 "or spread vLLM over several GPUs with the backend option tensor_parallel_size."
             )
-    room = max(budget - fixed, 0)
+    room = max(budget - fixed_cost, 0)
     affordable_slots = int(_MAX_LORA_SHARE_OF_ROOM * room / max(model.lora_slot, 1))
     lora_slots = max(1, min(affordable_slots, MAX_LORA_SLOTS))
     return MemoryPlan(budget / card.total, takes_turns, lora_slots)

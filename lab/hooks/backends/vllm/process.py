@@ -23,10 +23,14 @@ import psutil
 
 from lab.errors import InputError, import_extra
 
-Request = tuple[list[int], dict[str, Any], tuple[int, str] | None]
-"""A prompt's ids, the arguments for its `SamplingParams`, and its LoRA's number and folder."""
+SavedLora = tuple[int, str]
+"""The number by which vLLM knows a LoRA, and its folder."""
+Request = tuple[list[int], dict[str, Any], SavedLora | None]
+"""A prompt's ids, the arguments for its `SamplingParams`, and its LoRA."""
 
+# The process gets this long to end after each signal.
 _SECONDS_TO_STOP = 10
+# An error message stays a few lines long. The log has the rest.
 _MAX_REASON_LENGTH = 700
 # vLLM raises errors with these words when the real error was in another of its processes.
 _POINTS_ELSEWHERE = re.compile("root cause", re.IGNORECASE)
@@ -46,11 +50,20 @@ class Server:
         return self._llm.model_config.max_model_len
 
     def generate(self, requests: Sequence[Request]) -> list[list[int]]:
+        """Give each request's new tokens, including its stop token."""
         sampling_params = import_extra("vllm", "vllm").SamplingParams
         lora_request = import_extra("vllm.lora.request", "vllm").LoRARequest
-        prompts = [{"prompt_token_ids": ids} for ids, _, _ in requests]
-        sampling = [sampling_params(**settings) for _, settings, _ in requests]
-        loras = [None if lora is None else lora_request(str(lora[0]), *lora) for _, _, lora in requests]
+        prompts = []
+        sampling = []
+        loras: list[Any] = []
+        for ids, settings, lora in requests:
+            prompts.append({"prompt_token_ids": ids})
+            sampling.append(sampling_params(**settings))
+            if lora is None:
+                loras.append(None)
+            else:
+                number, folder = lora
+                loras.append(lora_request(str(number), number, folder))
         outputs = self._llm.generate(prompts, sampling, lora_request=loras, use_tqdm=False)
         return [list(output.outputs[0].token_ids) for output in outputs]
 
@@ -113,6 +126,7 @@ class VllmProcess:
         raise VllmError(f"vLLM {outcome}: {reason}. Its log is {self.log}")
 
     def _logged_error(self) -> str | None:
+        """Find the last error in vLLM's log that is a cause, and not a pointer to one."""
         errors = _LOGGED_ERROR.findall(self.log.read_text(errors="replace"))
         causes = [error for error in errors if not _POINTS_ELSEWHERE.search(error)]
         return causes[-1] if causes else None
@@ -129,9 +143,9 @@ def _end(process: subprocess.Popen[bytes], connection: Connection) -> None:
     workers = []
     with suppress(psutil.NoSuchProcess):
         workers = psutil.Process(process.pid).children(recursive=True)
-    for request in (signal.SIGTERM, signal.SIGKILL):
+    for stop_signal in (signal.SIGTERM, signal.SIGKILL):
         with suppress(ProcessLookupError):
-            os.killpg(process.pid, request)
+            os.killpg(process.pid, stop_signal)
         with suppress(subprocess.TimeoutExpired):
             process.wait(_SECONDS_TO_STOP)
         _, workers = psutil.wait_procs(workers, _SECONDS_TO_STOP)

@@ -23,6 +23,7 @@ from lab.hooks.backends.vllm.process import Request, VllmError, VllmProcess
 from lab.hooks.checks import whole
 from lab.hooks.introspection.anatomy import Anatomy
 
+# This is the default. It leaves room for a usual adapter together with noise.
 _MAX_LORA_RANK = 64
 # vLLM says this of a model class, and of a kernel for experts, that cannot take a LoRA.
 _NO_LORA_SUPPORT = re.compile("not support LoRA|LoRA is not supported")
@@ -34,8 +35,10 @@ log = logging.getLogger(__name__)
 
 
 class VllmSession:
+    """Owns vLLM's process. If two copies of the model do not fit the GPU, it has vLLM's and ours take turns."""
+
     def __init__(self, anatomy: Anatomy, loaded: Mapping[str, Any], options: Mapping[str, Any]) -> None:
-        """`loaded` holds the arguments that `lab.load` used, and `options` holds the user's backend options."""
+        """Take the arguments that `lab.load` used as `loaded`, and the user's backend options."""
         self._anatomy = anatomy
         self._options = dict(options)
         self._model_arguments = {
@@ -103,6 +106,7 @@ class VllmSession:
 
     @contextmanager
     def _making_room(self) -> Iterator[None]:
+        """Move our weights off the GPU for the block. vLLM goes to sleep before they come back."""
         with moved_to_cpu(weights_on(self._anatomy.model, self._gpus)):
             try:
                 yield
@@ -138,6 +142,7 @@ class VllmSession:
         return arguments
 
     def _start(self, arguments: Mapping[str, Any]) -> None:
+        """Start vLLM with LoRA support, or without it if the model has none."""
         self._process = VllmProcess()
         turns = " It takes turns on the GPU with our own copy of the model." if self._takes_turns else ""
         log.warning("vLLM is starting, which can take minutes.%s Its log is %s", turns, self._process.log)
@@ -152,6 +157,7 @@ class VllmSession:
 
 
 def _gpus_of_vllm(options: Mapping[str, Any]) -> range:
+    """Give the GPUs that vLLM will take, which are always the first ones."""
     count = 1
     for name in ("tensor_parallel_size", "pipeline_parallel_size"):
         count *= whole(options.get(name, 1), name, least=1)
@@ -161,7 +167,7 @@ def _gpus_of_vllm(options: Mapping[str, Any]) -> range:
 
 
 def _require_main_memory(both_copies: float) -> None:
-    """Between two turns, both copies of the weights are in main memory."""
+    """Require room for both copies of the weights, which are in main memory between two turns."""
     available = psutil.virtual_memory().available + psutil.swap_memory().free
     if available < both_copies:
         raise InputError(
