@@ -1,8 +1,8 @@
-"""Numbers from a caller as plain Python ones, or an error that names the setting."""
+"""Turns a caller's arguments into plain Python values, or raises an error that names the argument."""
 
 import math
 import operator
-from contextlib import suppress
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,16 +13,19 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 
 
 def finite(value: Any, name: str, least: float = -math.inf) -> float:
+    """Return the value as a float, if it is finite and not below `least`."""
     try:
         number = float(value)
     except (TypeError, ValueError, RuntimeError):
         number = math.nan
     if not math.isfinite(number) or number < least:
-        raise InputError(f"{name} must be a finite number{' from 0' if least == 0 else ''}, not {value!r}")
+        bound = " from 0" if least == 0 else ""
+        raise InputError(f"{name} must be a finite number{bound}, not {value!r}")
     return number
 
 
 def whole(value: Any, name: str, least: float = -math.inf) -> int:
+    """Return the value as an int, if it is of an integer type and not below `least`."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -34,15 +37,25 @@ def whole(value: Any, name: str, least: float = -math.inf) -> int:
 
 def indices(values: Any) -> list[int] | None:
     """Read a list, a range or an array of whole numbers. Anything else gives None."""
-    listed = values.tolist() if hasattr(values, "tolist") else values
-    with suppress(TypeError):
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    try:
         # A mask of booleans would pass for the indices 0 and 1.
-        if not isinstance(listed, str) and not any(isinstance(value, bool) for value in listed):
-            return [operator.index(value) for value in listed]
-    return None
+        if isinstance(values, str) or any(isinstance(value, bool) for value in values):
+            return None
+        return [operator.index(value) for value in values]
+    except TypeError:
+        return None
+
+
+def one_or_several(values: Any) -> list[Any]:
+    """Return the values as a list. A single value, such as a string or a tensor with no axes, gives a list of one."""
+    is_single = isinstance(values, str) or not isinstance(values, Iterable) or getattr(values, "ndim", None) == 0
+    return [values] if is_single else list(values)
 
 
 def float_dtype(dtype: str | torch.dtype) -> torch.dtype:
+    """Return the torch dtype with this name, if a model can run in it."""
     name = str(dtype).removeprefix("torch.")
     if name not in _DTYPES:
         raise InputError(f"unknown dtype {dtype}; choose from {', '.join(_DTYPES)}")

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from lab.hooks.binding.binder import edits_by_row
 from lab.hooks.chat.inputs import Generation, Input
 from lab.hooks.checks import whole
 from lab.hooks.edits import Edits
 from lab.hooks.engine.sampling import with_sampling
-from lab.hooks.model import Model, edits_by_row, require_model
+from lab.hooks.model import Model, require_model
 from lab.runs.folder import RunFolder
 from lab.runs.generating import GenerationRequest, LoggedGenerator
 from lab.runs.log import ids_by_call
@@ -52,33 +53,39 @@ def generate_logged(
         replies = lab.generate_logged(folder, model, prompts, 40, edits=[lab.Ablate(9, units=[9])])
     """
     max_new_tokens = whole(max_new_tokens, "max_new_tokens", least=1)
-    tokens = require_model(model).tokenize_all(prompts, new_tokens=max_new_tokens)
-    opened = [item.opened() for item in tokens]
-    row_edits = edits_by_row(edits, len(tokens))
+    tokenized = require_model(model).tokenize_all(prompts, new_tokens=max_new_tokens)
+    tokenized = [tokens.opened() for tokens in tokenized]
+    row_edits = edits_by_row(edits, len(tokenized))
+    rows = model._bind(tokenized, row_edits, max_new_tokens)
     # The seeds are derived before the rows are cut into calls, so that they equal those of `Model.generate`.
-    rows = with_sampling(model._bind(opened, row_edits, max_new_tokens), temperature, seed, None, None)
+    rows = with_sampling(rows, temperature, seed, None, None)
     requests = [
         GenerationRequest(row.tokens, edit_list, row.temperature, row.seed)
         for row, edit_list in zip(rows, row_edits, strict=True)
     ]
 
+    # The replies' ids in the log start with a hash of all that decides them, so a changed call finds none to reuse.
     checksum = model.record().checksum
-    edits_hash = model.edits_hash(opened, row_edits, max_new_tokens)
+    edits_hash = model.edits_hash(tokenized, row_edits, max_new_tokens)
     can_reuse = checksum is not None and edits_hash is not None
     sampling = [(row.tokens.ids, row.temperature, row.seed) for row in rows]
-    name = content_hash([checksum, model.max_reasoning_tokens, edits_hash, max_new_tokens, sampling])
+    call_hash = content_hash([checksum, model.max_reasoning_tokens, edits_hash, max_new_tokens, sampling])
 
-    size = model.rows_per_call
-    starts = range(0, len(requests), size)
-    units = [(f"{name}-{number}", min(size, len(requests) - start)) for number, start in enumerate(starts)]
+    sized_parts = []
+    for number, start in enumerate(range(0, len(requests), model.rows_per_call)):
+        n_rows = min(model.rows_per_call, len(requests) - start)
+        sized_parts.append((f"{call_hash}-{number}", n_rows))
 
     def annotate(_requests: Sequence[GenerationRequest], generations: Sequence[Generation]) -> list[dict[str, Any]]:
-        return [{"prompt": model.chat.decode(item.tokens.prompt), "stopped": item.stopped} for item in generations]
+        return [
+            {"prompt": model.chat.decode(generation.tokens.prompt), "stopped": generation.stopped}
+            for generation in generations
+        ]
 
     return LoggedGenerator(folder, StudyReply).generate(
         model,
         requests,
-        ids_by_call(units, model.workers),
+        ids_by_call(sized_parts, model.workers),
         max_new_tokens,
         annotate=annotate,
         is_reusable=lambda _record, _request: can_reuse,

@@ -13,16 +13,22 @@ from lab.hooks.introspection.anatomy import Projection
 from lab.seeds import stream
 
 Shapes = Mapping[str, tuple[int, ...]]
-_WORTH_THREADS = 2**22
+"""The shape of each weight, by name: (inputs, outputs), with a leading axis for stacked experts."""
+# With fewer random numbers than this, starting threads costs more than it saves.
+_MIN_ENTRIES_FOR_THREADS = 2**22
 
 
 def random_vector(seed: int, layer: int, width: int, length: float) -> Tensor:
+    """Draw the vector that `ActivationNoise` adds: a uniformly random direction with the given length."""
     vector = stream("activation noise", seed, layer).standard_normal(width)
     return torch.from_numpy(vector * (length / np.linalg.norm(vector))).float()
 
 
 def weight_shapes(projections: Mapping[str, Projection], fused_experts: Mapping[str, nn.Module]) -> Shapes:
-    shapes: dict[str, tuple[int, ...]] = {name: (item.inputs, item.outputs) for name, item in projections.items()}
+    """List the shapes of the weights that `WeightNoise` changes."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, projection in projections.items():
+        shapes[name] = (projection.inputs, projection.outputs)
     for name, experts in fused_experts.items():
         for weight_name, weight in experts.named_parameters(prefix=name, recurse=False):
             if weight.ndim == 3:
@@ -31,28 +37,32 @@ def weight_shapes(projections: Mapping[str, Projection], fused_experts: Mapping[
 
 
 def factor_entries(shapes: Shapes, rank: int | None) -> int:
+    """Count the numbers that `random_factors` draws."""
     if rank is None:
-        return sum(map(math.prod, shapes.values()))
-    return sum(math.prod(shape[:-2]) * rank * sum(shape[-2:]) for shape in shapes.values())
+        return sum(math.prod(shape) for shape in shapes.values())
+    return sum(math.prod(experts) * rank * (inputs + outputs) for *experts, inputs, outputs in shapes.values())
 
 
 def random_factors(shapes: Shapes, sigma: float, seed: int, rank: int | None) -> dict[str, Factors]:
-    """Each module has its own stream. An entry of the product sums `rank` terms, so its RMS is `sigma`."""
+    """Draw a change of each weight, whose entries have the root mean square `sigma`. None stands for full rank."""
 
     def draw(name: str) -> Factors:
-        draws, shape = stream("weight noise", seed, name), shapes[name]
+        generator = stream("weight noise", seed, name)
         if rank is None:
-            return Factors(None, _normal(draws, shape, sigma))
-        spread = math.sqrt(sigma / math.sqrt(rank))
-        down = _normal(draws, (*shape[:-1], rank), spread)
-        return Factors(down, _normal(draws, (*shape[:-2], rank, shape[-1]), spread))
+            return Factors(None, _normal(generator, shapes[name], sigma))
+        # An entry of `down @ up` sums `rank` products, so its variance is rank * std**4 = sigma**2.
+        std = math.sqrt(sigma / math.sqrt(rank))
+        *experts, inputs, outputs = shapes[name]
+        down = _normal(generator, (*experts, inputs, rank), std)
+        up = _normal(generator, (*experts, rank, outputs), std)
+        return Factors(down, up)
 
-    if factor_entries(shapes, rank) < _WORTH_THREADS:
-        return dict(zip(shapes, map(draw, shapes), strict=True))
+    if factor_entries(shapes, rank) < _MIN_ENTRIES_FOR_THREADS:
+        return {name: draw(name) for name in shapes}
     # Drawn on one thread, a large model's noise would keep its GPU waiting.
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         return dict(zip(shapes, pool.map(draw, shapes), strict=True))
 
 
-def _normal(draws: np.random.Generator, shape: tuple[int, ...], spread: float) -> Tensor:
-    return torch.from_numpy(draws.standard_normal(shape, dtype=np.float32) * np.float32(spread))
+def _normal(generator: np.random.Generator, shape: tuple[int, ...], std: float) -> Tensor:
+    return torch.from_numpy(generator.standard_normal(shape, dtype=np.float32) * np.float32(std))

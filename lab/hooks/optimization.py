@@ -3,23 +3,36 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lab.errors import InputError
+from lab.hooks.binding import read_plans
 from lab.hooks.chat.inputs import Input, for_each_prompt, require_reply
+from lab.hooks.chat.tokens import Tokens
 from lab.hooks.checks import finite, whole
-from lab.hooks.edits import Edits, Site
+from lab.hooks.edits import Edits
 from lab.hooks.engine.reads import At, Read
 from lab.hooks.engine.rows import Row
 from lab.hooks.metrics import LogitDiff, bind_metric
 from lab.hooks.model import Model, require_model
+from lab.hooks.sites import Site
 from lab.progress import Progress, silent
 
-Loss = LogitDiff | Literal["reply"] | Callable[[Any, Tensor], Tensor]
-_Gradients = Callable[[Sequence[Row]], tuple[float, list[Tensor]]]
+_LossFunction = Callable[[Any, Tensor], Tensor]
+Loss = LogitDiff | Literal["reply"] | _LossFunction
+
+
+class _Objective(NamedTuple):
+    """A loss in the form that the engine takes."""
+
+    summed_loss: Callable[[Sequence[Row], Any], Tensor] | None
+    """Takes a batch's rows and their outputs. None stands for the replies' negative log-likelihood."""
+    vocabulary: list[int] | None
+    """The tokens whose logits the function gets. None stands for all."""
 
 
 @torch.inference_mode(False)
@@ -44,7 +57,7 @@ def optimize(
     Args:
         model: The model to run.
         prompts: Every step runs all of them, in as many batches as memory needs.
-        make_edits: Called at each step. It builds the edits from `parameters`, as one list or as one list a row.
+        make_edits: Called at each step. It builds the edits from `parameters`, as one list or one for each prompt.
         parameters: The tensors to train, each with `requires_grad=True`. Their `.grad` holds the last gradient.
         loss: What is lowered, as a mean over the prompts. It is "reply" for the negative log-likelihood of each
             prompt's reply, a `LogitDiff`, or a function of (logits, index) as a metric is. The function may also
@@ -52,7 +65,9 @@ def optimize(
         steps: How many steps to take.
         lr: The learning rate of Adam.
         layers: With these, the function gets the activations at these layers in place of the logits, as `capture`
-            gives them for `at` and `site`. The model then stops at the deepest of them.
+            gives them. The model then stops at the deepest of them.
+        at: The tokens at which those layers are read, as in `capture`.
+        site: Where in those layers to read.
         optimizer: A torch optimizer of `parameters`, to use in place of Adam. Its step hooks can keep a constraint.
         until: Stop, before the step, once the loss is below this.
         progress: Is told of each step.
@@ -69,27 +84,33 @@ def optimize(
     steps = whole(steps, "steps", least=1)
     if not callable(make_edits):
         raise InputError("make_edits is a function that builds the edits anew at each step, such as lambda: [edit]")
-    tokens = require_model(model)._inputs.tokenize(prompts)
-    if not tokens:
+    tokenized = require_model(model).tokenize_all(prompts)
+    if not tokenized:
         raise InputError("optimize needs at least one prompt")
-    read, read_positions = model._plan_read(tokens, layers, at, site) if layers is not None else (None, None)
-    if isinstance(loss, str) and loss == "reply":
-        for_each_prompt(tokens, require_reply)
-    gradients_of = _gradient_function(model, loss, read, parameters, len(tokens))
-    optimizer = optimizer or torch.optim.Adam(parameters, lr=finite(lr, "lr", least=0))
+    read = None
+    read_positions = None
+    if layers is not None:
+        read, read_positions = read_plans.plan_read(model._anatomy, tokenized, layers, at, site)
+    objective = _objective(model, loss, read, tokenized)
+    if optimizer is None:
+        optimizer = torch.optim.Adam(parameters, lr=finite(lr, "lr", least=0))
 
     losses: list[float] = []
     for step in range(steps):
         progress("optimize", step, steps)
         with torch.enable_grad():
-            rows = model._bind(tokens, make_edits(), read_positions=read_positions, differentiable=True)
-            total, gradients = gradients_of([replace(row, prompt_number=n) for n, row in enumerate(rows)])
-        if not math.isfinite(total):
+            rows = model._bind(tokenized, make_edits(), read_positions=read_positions, differentiable=True)
+            rows = [replace(row, prompt_number=number) for number, row in enumerate(rows)]
+            summed_loss, summed_gradients = model._engine.gradients.objective_gradients(
+                rows, parameters, objective.summed_loss, read, objective.vocabulary
+            )
+        if not math.isfinite(summed_loss):
             raise InputError(f"the loss is not finite at step {step}; lower the learning rate")
-        losses.append(total / len(rows))
-        if until is not None and losses[-1] < until:
+        mean_loss = summed_loss / len(rows)
+        losses.append(mean_loss)
+        if until is not None and mean_loss < until:
             break
-        for parameter, gradient in zip(parameters, gradients, strict=True):
+        for parameter, gradient in zip(parameters, summed_gradients, strict=True):
             parameter.grad = gradient / len(rows)
         optimizer.step()
     progress("optimize", steps, steps)
@@ -97,34 +118,33 @@ def optimize(
 
 
 def _checked_parameters(parameters: Any) -> list[Tensor]:
-    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    if not listed or not all(isinstance(item, Tensor) and item.requires_grad and item.is_leaf for item in listed):
+    tensors = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    are_trainable = all(isinstance(tensor, Tensor) and tensor.requires_grad and tensor.is_leaf for tensor in tensors)
+    if not tensors or not are_trainable:
         raise InputError("parameters must be tensors that you made with requires_grad=True")
-    return listed
+    return tensors
 
 
-def _gradient_function(model: Model, loss: Loss, read: Read | None, parameters: list[Tensor], n: int) -> _Gradients:
-    """Give the function that sums the loss, and its gradient, over rows."""
-    engine = model._engine
-    if isinstance(loss, str) or not (callable(loss) or isinstance(loss, LogitDiff)):
-        if loss != "reply" or read is not None:
-            raise InputError('a loss is "reply", a lab.LogitDiff or a function, and with layers it is a function')
-        return lambda rows: engine.gradients.objective_gradients(rows, parameters, None, None, None)
-    vocabulary = None
+def _objective(model: Model, loss: Loss, read: Read | None, prompts: Sequence[Tokens]) -> _Objective:
+    """Check the loss, and put it in the form that the engine takes."""
+    if isinstance(loss, str) and loss == "reply" and read is None:
+        for_each_prompt(prompts, require_reply)
+        return _Objective(summed_loss=None, vocabulary=None)
     if isinstance(loss, LogitDiff):
         if read is not None:
             raise InputError("a LogitDiff reads logits, so it takes no layers")
-        vocabulary, loss = bind_metric(loss, model.chat, model._anatomy.vocab_size, n)
-    function = loss
+        metric = bind_metric(loss, model.chat, model.vocab_size, len(prompts))
+        return _Objective(partial(_summed_loss, metric.function, None, model.n_layers), metric.vocabulary)
+    if not callable(loss):
+        raise InputError('a loss is "reply", a lab.LogitDiff or a function, and with layers it is a function')
+    return _Objective(partial(_summed_loss, loss, read, model.n_layers), vocabulary=None)
 
-    def summed_loss(batch_rows: Sequence[Row], outputs: Any) -> Tensor:
-        if read is not None:
-            outputs = model._collected(read, batch_rows, outputs)
-        values = function(outputs, torch.tensor([row.prompt_number for row in batch_rows]))
-        if not isinstance(values, Tensor) or values.shape not in ((), (len(batch_rows),)):
-            raise InputError(
-                f"the loss must return a tensor of one number, or of one for each of {len(batch_rows)} rows"
-            )
-        return values.mean() * len(batch_rows)
 
-    return lambda rows: engine.gradients.objective_gradients(rows, parameters, summed_loss, read, vocabulary)
+def _summed_loss(loss: _LossFunction, read: Read | None, n_layers: int, rows: Sequence[Row], outputs: Any) -> Tensor:
+    """Call the loss on one batch's logits or activations, and sum it over the batch's rows."""
+    if read is not None:
+        outputs = read_plans.collect(read, rows, outputs, n_layers)
+    values = loss(outputs, torch.tensor([row.prompt_number for row in rows]))
+    if not isinstance(values, Tensor) or values.shape not in ((), (len(rows),)):
+        raise InputError(f"the loss must return a tensor of one number, or of one for each of {len(rows)} rows")
+    return values.mean() * len(rows)

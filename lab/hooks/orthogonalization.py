@@ -1,34 +1,43 @@
-"""Edits that keep one direction out of the whole residual stream, in a form that weights can express."""
+"""Makes edits that keep one direction out of the whole residual stream, in a form that weights can express."""
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lab.errors import InputError
-from lab.hooks.edits import ProjectOut, Site
+from lab.hooks.edits import ProjectOut
+from lab.hooks.introspection.anatomy import NORMS_AFTER_MLP, first_child
+from lab.hooks.sites import Site
 
-if TYPE_CHECKING:
-    from lab.hooks.model import Model
-
-# Where a block has a norm after its MLP, it has one after its attention too. Otherwise that name comes before the MLP.
+# The norms that a sublayer's output passes in a block like Gemma 2's. In other blocks, `post_attention_layernorm` is
+# the norm on the MLP's input.
 _NORMS_AFTER: dict[Site, tuple[str, ...]] = {
     "attention": ("post_self_attn_layernorm", "post_attention_layernorm"),
-    "mlp": ("post_feedforward_layernorm", "post_mlp_layernorm"),
+    "mlp": NORMS_AFTER_MLP,
 }
-# As a share of a random vector's component along the direction. Rounding in bfloat16 leaves about a hundredth.
+# The largest component that counts as removed, as a share of a random vector's. Rounding in bfloat16 leaves about 0.01.
 _MAX_COMPONENT = 0.1
 
 
-def project_out_everywhere(model: "Model", unit: Tensor) -> list[ProjectOut]:
-    """Project a unit vector out of the embedding and of what each attention and MLP writes."""
+def project_out_everywhere(
+    unit_vector: Tensor, blocks: nn.ModuleList, capture_stream: Callable[[Sequence[ProjectOut]], Mapping[int, Any]]
+) -> list[ProjectOut]:
+    """Project a unit vector out of the embedding and of what each attention and MLP writes.
+
+    `capture_stream` runs one prompt under some edits and returns all its tokens at every layer, to check the result.
+    """
+    edits = [ProjectOut(unit_vector, 0, site="embedding")]
+    for layer, block in enumerate(blocks):
+        for site in _NORMS_AFTER:
+            edits.append(ProjectOut(_vector_before_norm(unit_vector, block, site), layer, site=site))
     try:
-        edits = [ProjectOut(unit, 0, site="embedding")]
-        for layer in range(model.n_layers):
-            block = model._anatomy.blocks[layer]
-            edits += [ProjectOut(_before_norm(unit, block, site), layer, site=site) for site in _NORMS_AFTER]
-        _check_stream_is_clear(model, unit, edits)
+        for layer, (stream,) in capture_stream(edits).items():
+            components = (stream @ unit_vector)[:, None]
+            if not is_negligible(components, stream):
+                raise InputError(f"block {layer} does more than add the outputs of its attention and its MLP")
     except InputError as error:
         raise InputError(
             f"the direction cannot be kept out of this model's stream at its sources: {error}. To remove it after "
@@ -40,28 +49,21 @@ def project_out_everywhere(model: "Model", unit: Tensor) -> list[ProjectOut]:
 def is_negligible(removed: Tensor, activations: Tensor) -> bool:
     """Say whether what a projection removes from activations [tokens, d_model] is no more than rounding."""
     shares = removed.norm(dim=-1) / activations.norm(dim=-1).clamp(min=torch.finfo(torch.float32).tiny)
+    # A random vector has about 1 / sqrt(d_model) of its length along any one direction.
     return float(shares.median()) * math.sqrt(activations.shape[-1]) <= _MAX_COMPONENT
 
 
-def _before_norm(unit: Tensor, block: nn.Module, site: Site) -> Tensor:
-    """Give the vector to remove from a sublayer's output y, so that what reaches the stream is orthogonal to u.
+def _vector_before_norm(unit_vector: Tensor, block: nn.Module, site: Site) -> Tensor:
+    """Return the vector to remove from a sublayer's output y, so that what reaches the stream is orthogonal to u.
 
     In Gemma 2 and its like, the stream gets g * y / rms(y). That is orthogonal to u where y is orthogonal to g * u.
     """
-    if not any(hasattr(block, name) for name in _NORMS_AFTER["mlp"]):
-        return unit
-    norm = next((getattr(block, name) for name in _NORMS_AFTER[site] if hasattr(block, name)), None)
-    if norm is None:
-        return unit
+    normalises_outputs = first_child(block, NORMS_AFTER_MLP) is not None
+    norm = first_child(block, _NORMS_AFTER[site])
+    if not normalises_outputs or norm is None:
+        return unit_vector
     device = next((weight.device for weight in norm.parameters() if not weight.is_meta), "cpu")
     with torch.no_grad():
         # Families store the gain in different ways, and an RMS norm of ones is the gain in all of them.
-        gain = norm(torch.ones(1, len(unit), device=device))[0]
-    return gain.float().cpu() * unit
-
-
-def _check_stream_is_clear(model: "Model", unit: Tensor, edits: list[ProjectOut]) -> None:
-    captured = model.capture(model._inputs.calibration()[:1], at="all", edits=edits)
-    for layer, (stream,) in captured.items():
-        if not is_negligible((stream @ unit)[:, None], stream):
-            raise InputError(f"block {layer} does more than add the outputs of its attention and its MLP")
+        gain = norm(torch.ones(1, len(unit_vector), device=device))[0]
+    return gain.float().cpu() * unit_vector

@@ -1,36 +1,52 @@
-"""Where each site lies in a model, and what one token's value there looks like."""
+"""Finds where a site lies in a model, and what shape one token's value has there.
+
+A site is a kind of place in a block at which activations can be read or edited, such as the MLP's output.
+"""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, Literal, NamedTuple, get_args
 
 from torch import nn
 
 from lab.errors import InputError
-from lab.hooks.edits import Site
-from lab.hooks.engine.rows import Point
 from lab.hooks.hook_names import is_hook_name, site_of
-from lab.hooks.introspection.anatomy import Anatomy
+from lab.hooks.introspection.anatomy import Anatomy, first_child
 from lab.hooks.introspection.observation import Shape
 
+Site = Literal[
+    "residual", "attention", "mlp", "embedding", "residual_mid", "head", "query", "key", "value", "pattern", "neuron"
+]
+"""The sites that a user can name."""
 MODULE = "module"
-"""The site of a module's output. Its layer is the module's dotted path."""
+"""The site of any module's output. The module's dotted path takes the place of the layer's number."""
 MIXED_VALUES = "mixed_values"
-"""The attention function's own output. It differs from `head` where a gate follows it."""
+"""The attention function's own output, `pattern @ values`. It differs from `head` where a gate follows it."""
+
+STREAM_SITES = ("residual", "attention", "mlp", "embedding", "residual_mid")
+"""The sites whose vectors lie in the space of the residual stream."""
+HEAD_SITES = ("head", "query", "key", "value")
+"""The sites at which a token has one vector for each head."""
 INSIDE_ATTENTION = ("query", "key", "value", "pattern", MIXED_VALUES)
+"""The sites that no module hook reaches, because they lie inside the attention function."""
+
 OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "c_proj", "dense", "wo")
+"""The names that families of models give to the attention's last linear layer."""
 DOWN_PROJECTIONS = ("down_proj", "c_proj", "dense_4h_to_h", "fc2", "fc_out", "w2")
+"""The names that they give to the MLP's last linear layer."""
 
 
 class Tap(NamedTuple):
+    """Where the engine attaches to a model to reach one site of one layer."""
+
     side: Literal["input", "output", "stream after", "attention function"]
-    """Where the value is, relative to the module."""
+    """Where the value is, relative to the module. "stream after" is the block's input plus the module's output."""
     module: nn.Module
     shape: Shape
+    """The shape of one token's value."""
 
 
 def find_tap(anatomy: Anatomy, site: str, layer: Any) -> Tap:
-    """Locate a site at a layer's number, or raise an error that names what the model lacks."""
+    """Locate a site in the layer with this number, or raise an error that names what the model lacks."""
     if site == MODULE:
         return _module_tap(anatomy, layer)
     block = anatomy.blocks[layer]
@@ -45,7 +61,7 @@ def find_tap(anatomy: Anatomy, site: str, layer: Any) -> Tap:
         case "residual_mid":
             writer = anatomy.observation.attention_writers.get(layer)
             if writer is None:
-                raise _lacks(site, layer, "no module reads its input plus its attention's output")
+                raise _missing_site(site, layer, "no module reads its input plus its attention's output")
             return Tap("stream after", anatomy.model.get_submodule(writer), stream_shape)
         case "head":
             return _head_tap(anatomy, layer)
@@ -55,48 +71,58 @@ def find_tap(anatomy: Anatomy, site: str, layer: Any) -> Tap:
         raise InputError(f"unknown site {site!r}; choose from {', '.join(get_args(Site))}")
     shape = anatomy.observation.attention_shapes.get((site, layer))
     if shape is None:
-        raise _lacks(site, layer, "it does not attend through transformers' attention interface in the usual way")
+        reason = "it does not attend through transformers' attention interface in the usual way"
+        raise _missing_site(site, layer, reason)
     return Tap("attention function", block, shape)
 
 
-def resolve(anatomy: Anatomy, layers: Sequence[Any] | None, site: str) -> tuple[str, list[Any]]:
-    """Turn the user's layers into one site and its layers. None stands for every layer that has the site."""
+def resolve_layers(anatomy: Anatomy, layers: Sequence[Any] | None, site: str) -> tuple[str, list[Any]]:
+    """Turn numbers, hook names or modules' paths into one site and its layers, without repeats.
+
+    None stands for every layer that has the site.
+    """
     if layers is None:
-        present = [layer for layer in range(anatomy.n_layers) if _has(anatomy, site, layer)]
-        layers = present or [0]  # If there is none, layer 0 gives the reason.
+        layers = [layer for layer in range(anatomy.n_layers) if _has_site(anatomy, site, layer)]
+        if not layers:
+            layers = [0]  # Reading it raises the error that says why the site is missing.
     paths = [layer for layer in layers if _is_module_path(anatomy, layer)]
     if paths:
         if len(paths) < len(layers) or site != "residual":
             raise InputError(f"{paths[0]} is a module, so it is at another site than the rest; take one at a time")
         return MODULE, list(dict.fromkeys(paths))
     site = site_of(list(layers), site)
-    return site, list(dict.fromkeys(anatomy.layer(layer, site) for layer in layers))
+    numbers = [anatomy.layer(layer, site) for layer in layers]
+    return site, list(dict.fromkeys(numbers))
 
 
-def block_of(anatomy: Anatomy, point: Point) -> int:
-    """Give the block in which a point lies: -1 before the first one, and `n_layers` after the last."""
+def block_of(anatomy: Anatomy, point: tuple[str, Any]) -> int:
+    """Return the block in which a (site, layer) pair lies: -1 before the first block, and `n_layers` after the last."""
     site, layer = point
     if site != MODULE:
         return layer
-    if layer.startswith(anatomy.blocks_name + "."):
-        return int(layer.removeprefix(anatomy.blocks_name + ".").partition(".")[0])
+    blocks_prefix = anatomy.blocks_name + "."
+    if layer.startswith(blocks_prefix):
+        number, _, _ = layer.removeprefix(blocks_prefix).partition(".")
+        return int(number)
     return -1 if layer in anatomy.observation.before_blocks else anatomy.n_layers
 
 
-def _has(anatomy: Anatomy, site: str, layer: int) -> bool:
-    with suppress(InputError):
+def _has_site(anatomy: Anatomy, site: str, layer: int) -> bool:
+    try:
         find_tap(anatomy, site, layer)
-        return True
-    return False
+    except InputError:
+        return False
+    return True
 
 
 def _is_module_path(anatomy: Anatomy, layer: Any) -> bool:
     if not isinstance(layer, str) or not layer or is_hook_name(layer):
         return False
-    with suppress(AttributeError):
+    try:
         anatomy.model.get_submodule(layer)
-        return True
-    return False
+    except AttributeError:
+        return False
+    return True
 
 
 def _module_tap(anatomy: Anatomy, path: str) -> Tap:
@@ -111,27 +137,23 @@ def _module_tap(anatomy: Anatomy, path: str) -> Tap:
 
 def _head_tap(anatomy: Anatomy, layer: int) -> Tap:
     attention = anatomy.sublayer("attention", layer)
-    projection = _child(attention, OUTPUT_PROJECTIONS)
+    projection = first_child(attention, OUTPUT_PROJECTIONS)
     if projection is None or attention is getattr(anatomy.blocks[layer], "linear_attn", None):
-        raise _lacks("head", layer, "it has no attention heads with an output projection")
+        raise _missing_site("head", layer, "it has no attention heads with an output projection")
     width = _input_width(anatomy, projection)
-    observed = anatomy.observation.attention_shapes.get((MIXED_VALUES, layer))
-    n_heads = observed[0] if observed else anatomy.config.num_attention_heads
+    observed_shape = anatomy.observation.attention_shapes.get((MIXED_VALUES, layer))
+    n_heads = observed_shape[0] if observed_shape else anatomy.config.num_attention_heads
     return Tap("input", projection, (n_heads, width // n_heads))
 
 
 def _neuron_tap(anatomy: Anatomy, layer: int) -> Tap:
-    mlp = anatomy.sublayer("mlp", layer)
-    # OPT's block holds the MLP's projections itself.
-    projection = _child(mlp, DOWN_PROJECTIONS) or _child(anatomy.blocks[layer], ("fc2",))
+    projection = first_child(anatomy.sublayer("mlp", layer), DOWN_PROJECTIONS)
     if projection is None:
-        raise _lacks("neuron", layer, "it has no MLP with one down projection, as a mixture of experts does not")
+        # OPT's block holds the MLP's projections itself.
+        projection = first_child(anatomy.blocks[layer], ("fc2",))
+    if projection is None:
+        raise _missing_site("neuron", layer, "it has no MLP with one down projection, as a mixture of experts does not")
     return Tap("input", projection, (_input_width(anatomy, projection),))
-
-
-def _child(module: nn.Module | None, names: Sequence[str]) -> nn.Module | None:
-    children = dict(module.named_children()) if module is not None else {}
-    return next((children[name] for name in names if name in children), None)
 
 
 def _input_width(anatomy: Anatomy, module: nn.Module) -> int:
@@ -141,5 +163,5 @@ def _input_width(anatomy: Anatomy, module: nn.Module) -> int:
     return width
 
 
-def _lacks(site: str, layer: int, reason: str) -> InputError:
+def _missing_site(site: str, layer: int, reason: str) -> InputError:
     return InputError(f"block {layer} of this model has no {site} site: {reason}")

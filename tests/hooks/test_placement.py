@@ -120,5 +120,5 @@ def test_quantised_experts_get_a_warning():
 def test_noise_is_the_same_on_several_threads(monkeypatch):
     shapes = {str(index): (8, 5) for index in range(9)}
     alone = noise.random_factors(shapes, 0.1, 0, 2)
-    monkeypatch.setattr(noise, "_WORTH_THREADS", 0)
+    monkeypatch.setattr(noise, "_MIN_ENTRIES_FOR_THREADS", 0)
     torch.testing.assert_close(noise.random_factors(shapes, 0.1, 0, 2), alone, rtol=0, atol=0)

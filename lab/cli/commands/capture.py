@@ -9,10 +9,15 @@ from typer import Option
 import lab
 from lab.chats import with_system
 from lab.cli import options
+from lab.cli.flags import FlagsOf
 from lab.cli.loading import Loading
 from lab.cli.running import finish, progress_bars
 from lab.errors import InputError
+from lab.hooks.studies import CaptureSettings
 from lab.runs.folder import DIRECTION
+
+# A stored direction counts as the same one if no entry differs by more than rounding does.
+_SAME_DIRECTION_TOLERANCE = 1e-4
 
 
 def capture(
@@ -20,64 +25,68 @@ def capture(
     prompts: options.Prompts,
     out: options.Out,
     against: Annotated[
-        Path | None, Option(metavar="FILE", help="Also save a direction: the prompts' mean less the mean of these.")
+        Path | None,
+        Option(metavar="FILE", help="Also save a direction: the prompts' mean minus the mean of this file's prompts."),
     ] = None,
     ab: Annotated[
         bool, Option("--ab", help="The prompts are A/B questions. Read each answer's letter, and save the direction.")
     ] = False,
-    at: Annotated[
-        str, Option(help="end_of_system, last_prompt, mean_prompt, mean_response, last_response or all.")
-    ] = "last_prompt",
-    site: Annotated[
-        str, Option(help="residual, attention, mlp, embedding, residual_mid, head, query, key, value or neuron.")
-    ] = "residual",
-    layers: options.Layers = None,
     system: options.System = None,
     column: options.Column = None,
     seed: Annotated[int, Option(hidden=True)] = 0,
     *,
+    settings: Annotated[dict[str, Any], FlagsOf(CaptureSettings)],
     loading: Loading,
 ) -> None:
     """Store activations, of every layer by default. A record's `response` field is its reply."""
-    wanted = options.layer_numbers(layers)
+    chosen = dict(CaptureSettings()) | settings
     if ab:
-        if against or at != "last_prompt":
+        if against or chosen["at"] != "last_prompt":
             raise InputError("--ab compares the answers at their letters, so it takes neither --against nor --at")
         questions = lab.read_ab_questions(prompts, column)
-        _capture_answers(loading.model(model), questions, system, wanted, site, out)
+        _capture_answers(loading.model(model), questions, system, chosen["layers"], chosen["site"], out)
     else:
-        files = [lab.read_chats(file, column) for file in (prompts, against) if file]
-        sides = [chats.holding(with_system(chat, system) for chat in chats) for chats in files]
-        if against and at == "all":
+        files = [prompts] if against is None else [prompts, against]
+        groups = [_read_chats(file, column, system) for file in files]
+        if against and chosen["at"] == "all":
             raise InputError("--against needs a read point that pools a prompt's tokens, which `all` does not")
-        _capture_prompts(loading.model(model), sides, wanted, at, site, out)
+        _capture_prompts(loading.model(model), groups, out, **chosen)
     finish(out)
 
 
-def _capture_prompts(model: "lab.Model", sides: Sequence[Any], layers: Any, at: Any, site: Any, out: Path) -> None:
+def _read_chats(file: Path, column: str | None, system: str | None) -> Any:
+    chats = lab.read_chats(file, column)
+    return chats.holding(with_system(chat, system) for chat in chats)
+
+
+def _capture_prompts(model: "lab.Model", groups: Sequence[Any], out: Path, layers: Any, at: Any, site: Any) -> None:
+    """Capture one group of prompts, or capture two and save the difference of their means."""
     with progress_bars() as progress:
-        fitting = [model.tokenize_usable(side, "the prompts").values for side in sides]
-        rows = [tokens for side in fitting for tokens in side]
-        wanted = options.resolved(layers, model.n_layers)
-        captured = model.capture(rows, wanted, at, site=site, out=out, progress=progress)
-    if len(sides) == 2:
-        _save_direction(lab.Direction.from_activations(model, captured, len(fitting[0]), at), out)
+        usable_groups = [model.tokenize_usable(group, "the prompts").values for group in groups]
+        tokenized = [tokens for group in usable_groups for tokens in group]
+        layers = options.resolved(layers, model.n_layers)
+        activations = model.capture(tokenized, layers, at, site=site, out=out, progress=progress)
+    if len(groups) == 2:
+        n_positive = len(usable_groups[0])
+        _save_direction(lab.Direction.from_activations(model, activations, n_positive, at), out)
 
 
 def _capture_answers(model: "lab.Model", questions: Any, system: str | None, layers: Any, site: Any, out: Path) -> None:
+    """Capture each answer of each A/B question, and save the direction from the other answers to the matching ones."""
     from lab.hooks.chat.ab_answers import tokenize_questions  # It imports torch, which `lab --help` does without.
 
     tokenized = tokenize_questions(model, questions, system).values
-    wanted = options.resolved(layers, model.n_layers)
+    layers = options.resolved(layers, model.n_layers)
     with progress_bars() as progress:
-        direction = lab.Direction.from_answer_tokens(model, tokenized, wanted, site, progress, out)
+        direction = lab.Direction.from_answer_tokens(model, tokenized, layers, site, progress, out)
     _save_direction(direction, out)
 
 
 def _save_direction(direction: "lab.Direction", out: Path) -> None:
+    """Save the direction, unless the folder holds one that came from splitting the same prompts another way."""
     file = out.expanduser() / DIRECTION
     if file.exists():
-        stored = lab.Direction.load(file)
-        if not all(vector.allclose(direction[layer], atol=1e-4) for layer, vector in stored.items()):
-            raise InputError(f"{out} holds the direction of another split of these rows. Choose a new folder")
+        for layer, stored_vector in lab.Direction.load(file).items():
+            if not stored_vector.allclose(direction[layer], atol=_SAME_DIRECTION_TOLERANCE):
+                raise InputError(f"{out} holds the direction of another split of these rows. Choose a new folder")
     direction.save(file)

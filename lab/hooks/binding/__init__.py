@@ -1,1 +1,1 @@
-"""Checks edits against a model, and turns them into the changes that the engine applies."""
+"""Checks a call's edits and reads against a model, and turns them into the rows and reads that the engine runs."""

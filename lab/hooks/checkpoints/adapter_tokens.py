@@ -16,12 +16,12 @@ from lab.files.documents import read_json_object
 from lab.files.lora_options import PEFT_PREFIX
 
 PROCESSOR_TEMPLATE = "chat_template.json"
-_TEMPLATE = "chat_template.jinja"
-_SETTINGS = "tokenizer_config.json"
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_TEMPLATE_FILE = "chat_template.jinja"
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 TOKENIZER_FILES = (
-    *(_SETTINGS, _TEMPLATE, PROCESSOR_TEMPLATE, "additional_chat_templates/*.jinja"),
-    *(*_VOCABULARIES, "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+    *(_TOKENIZER_CONFIG, _TEMPLATE_FILE, PROCESSOR_TEMPLATE, "additional_chat_templates/*.jinja"),
+    *(*_VOCABULARY_FILES, "merges.txt", "added_tokens.json", "special_tokens_map.json"),
 )
 # For each tensor that an adapter can hold of the embedding or the head, the axis that runs over the vocabulary.
 _VOCABULARY_AXES = {
@@ -34,16 +34,19 @@ _VOCABULARY_AXES = {
 
 
 class _Prompting(NamedTuple):
+    """What an adapter's folder says about how its prompts were tokenised."""
+
     template: Any
     added_tokens: dict[str, int]
 
 
 def adapter_tokenizer(folder: Path, base_tokenizer: Any, **options: Any) -> Any:
-    """Give the adapter's tokenizer. The base's supplies the vocabulary or the template where the folder has none."""
+    """Return the adapter's tokenizer. The base's supplies the vocabulary or the template where the folder has none."""
     tokenizer = _saved_tokenizer(folder, **options)
     if tokenizer is None:
-        if unknown := _unknown_tokens(_listed_tokens(folder), base_tokenizer):
-            missing = "tokenizer.json" if (folder / _SETTINGS).is_file() else _SETTINGS
+        unknown = _unknown_tokens(_listed_tokens(folder), base_tokenizer)
+        if unknown:
+            missing = "tokenizer.json" if (folder / _TOKENIZER_CONFIG).is_file() else _TOKENIZER_CONFIG
             raise InputError(f"adapter {folder} adds the token {unknown[0]!r}, but its {missing} is missing")
         base_tokenizer.chat_template = _saved_template(folder) or base_tokenizer.chat_template
         return base_tokenizer
@@ -56,11 +59,13 @@ def check_same_prompting(folder: Path, tokenizer: Any) -> None:
     files = [file for pattern in TOKENIZER_FILES for file in folder.glob(pattern)]
     if tokenizer is None or not files:
         return
-    saved = _prompting(folder.resolve(), tuple((file.name, file.stat().st_mtime_ns) for file in files))
+    file_times = tuple((file.name, file.stat().st_mtime_ns) for file in files)
+    saved = _cached_prompting(folder.resolve(), file_times)
     advice = "which cannot act on one row; pass it to lab.load instead"
     if saved.template and saved.template != tokenizer.chat_template:
         raise InputError(f"adapter {folder} has a chat template of its own, {advice}")
-    if unknown := _unknown_tokens(saved.added_tokens, tokenizer):
+    unknown = _unknown_tokens(saved.added_tokens, tokenizer)
+    if unknown:
         raise InputError(f"adapter {folder} adds the token {unknown[0]!r}, {advice}")
 
 
@@ -74,47 +79,52 @@ def check_tokens_have_weights(folder: Path, tokenizer: Any, base_tokenizer: Any,
 
 @contextmanager
 def resized_for(model: Any, weights: Mapping[str, Tensor]) -> Iterator[None]:
-    """Give the model the adapter's vocabulary size. Inside the block, the adapter must fill every new row."""
+    """Resize the model to the adapter's vocabulary. Inside the block, the adapter must fill in every new token."""
     old_size = len(model.get_input_embeddings().weight)
-    new_size = _vocabulary_size(model, weights) or old_size
+    new_size = _saved_vocabulary_size(model, weights) or old_size
     if new_size != old_size:
         with no_init_weights():
             model.resize_token_embeddings(new_size, mean_resizing=False)
     if new_size <= old_size:
         yield
         return
+
+    # The new tokens' weights start as NaN, so any that the adapter does not fill in show in the outputs.
     head_width = model.get_output_embeddings().in_features
-    grown = [*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()]
-    for parameter in grown:
+    embedding_parameters = list(model.get_input_embeddings().parameters())
+    head_parameters = list(model.get_output_embeddings().parameters())
+    for parameter in [*embedding_parameters, *head_parameters]:
         parameter.data[old_size:] = torch.nan
     yield
     with torch.no_grad():
-        embeddings = model.get_input_embeddings()(torch.arange(old_size, new_size, device=grown[0].device))
-        logits = model.get_output_embeddings()(grown[-1].new_ones(1, head_width))
+        new_ids = torch.arange(old_size, new_size, device=embedding_parameters[0].device)
+        embeddings = model.get_input_embeddings()(new_ids)
+        logits = model.get_output_embeddings()(head_parameters[-1].new_ones(1, head_width))
     if embeddings.isnan().any() or logits.isnan().any():
         raise InputError(
             f"it grows the vocabulary from {old_size} to {new_size} tokens, but does not hold the new rows of both "
             "the embedding and the head; save it with save_embedding_layers=True"
         )
-    # PEFT keeps the base's own layer beside one that it replaces.
-    for parameter in grown:
+    # PEFT keeps the base's own layer beside one that it replaces, and no NaN may stay there.
+    for parameter in [*embedding_parameters, *head_parameters]:
         parameter.data[old_size:].nan_to_num_()
 
 
-def _vocabulary_size(model: Any, weights: Mapping[str, Tensor]) -> int | None:
-    """The tokenizer's length would not do, because an embedding is often padded beyond it."""
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    names = [name for name, module in model.named_modules() if module in ends]
+def _saved_vocabulary_size(model: Any, weights: Mapping[str, Tensor]) -> int | None:
+    """Read the size from the adapter's tensors. An embedding is often padded beyond the tokenizer's length."""
+    embedding_and_head = (model.get_input_embeddings(), model.get_output_embeddings())
+    names = [name for name, module in model.named_modules() if module in embedding_and_head]
     for name in names:
         for part, axis in _VOCABULARY_AXES.items():
-            if (key := f"{PEFT_PREFIX}{name}.{part}") in weights:
+            key = f"{PEFT_PREFIX}{name}.{part}"
+            if key in weights:
                 return weights[key].shape[axis]
     return None
 
 
 @lru_cache(maxsize=128)
-def _prompting(folder: Path, _file_times: tuple[tuple[str, int], ...]) -> _Prompting:
-    """A study applies one adapter in many calls, and a tokenizer takes about a second to read."""
+def _cached_prompting(folder: Path, _file_times: tuple[tuple[str, int], ...]) -> _Prompting:
+    """Read the folder's tokenizer, which takes about a second. The files' times serve only as the cache's key."""
     tokenizer = _saved_tokenizer(folder, trust_remote_code=False)
     if tokenizer is None:
         return _Prompting(_saved_template(folder), _listed_tokens(folder))
@@ -123,7 +133,7 @@ def _prompting(folder: Path, _file_times: tuple[tuple[str, int], ...]) -> _Promp
 
 def _saved_tokenizer(folder: Path, **options: Any) -> Any:
     # Without its settings, a tokenizer would lose its special tokens.
-    if not (folder / _SETTINGS).is_file() or not any((folder / name).is_file() for name in _VOCABULARIES):
+    if not (folder / _TOKENIZER_CONFIG).is_file() or not any((folder / name).is_file() for name in _VOCABULARY_FILES):
         return None
     try:
         return AutoTokenizer.from_pretrained(folder, **options)
@@ -132,31 +142,35 @@ def _saved_tokenizer(folder: Path, **options: Any) -> Any:
 
 
 def _saved_template(folder: Path) -> Any:
-    if (folder / _TEMPLATE).is_file():
-        return (folder / _TEMPLATE).read_text(encoding="utf-8")
-    template = _setting(folder / _SETTINGS, "chat_template") or _setting(folder / PROCESSOR_TEMPLATE, "chat_template")
+    if (folder / _TEMPLATE_FILE).is_file():
+        return (folder / _TEMPLATE_FILE).read_text(encoding="utf-8")
+    template = _json_field(folder / _TOKENIZER_CONFIG, "chat_template")
+    if not template:
+        template = _json_field(folder / PROCESSOR_TEMPLATE, "chat_template")
     if isinstance(template, list):
         return {named["name"]: named["template"] for named in template}
     return template
 
 
 def _added_tokens(tokenizer: Any) -> dict[str, int]:
-    """Trainers often add a token for padding alone, which no prompt of ours holds."""
+    """List the added tokens, without the padding token that trainers often add and that no prompt of ours holds."""
     return {token: index for token, index in tokenizer.get_added_vocab().items() if token != tokenizer.pad_token}
 
 
 def _listed_tokens(folder: Path) -> dict[str, int]:
-    """The added tokens of a folder that has only a tokenizer's settings, or only its vocabulary."""
-    if in_vocabulary := _setting(folder / "tokenizer.json", "added_tokens"):
+    """List the added tokens of a folder that has only a tokenizer's settings, or only its vocabulary."""
+    in_vocabulary = _json_field(folder / "tokenizer.json", "added_tokens")
+    if in_vocabulary:
         return {token["content"]: token["id"] for token in in_vocabulary}
-    listed = _setting(folder / _SETTINGS, "added_tokens_decoder") or {}
-    padding = _setting(folder / _SETTINGS, "pad_token")
-    return {token["content"]: int(index) for index, token in listed.items() if token["content"] != padding}
+    in_config = _json_field(folder / _TOKENIZER_CONFIG, "added_tokens_decoder") or {}
+    padding = _json_field(folder / _TOKENIZER_CONFIG, "pad_token")
+    return {token["content"]: int(index) for index, token in in_config.items() if token["content"] != padding}
 
 
 def _unknown_tokens(added_tokens: Mapping[str, int], tokenizer: Any) -> list[str]:
+    """List the tokens that the tokenizer lacks, or has under another id."""
     return [token for token, index in added_tokens.items() if tokenizer.convert_tokens_to_ids(token) != index]
 
 
-def _setting(file: Path, name: str) -> Any:
+def _json_field(file: Path, name: str) -> Any:
     return read_json_object(file).get(name) if file.is_file() else None

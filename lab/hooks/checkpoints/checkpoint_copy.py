@@ -49,6 +49,7 @@ class CheckpointCopy:
         generation_config.to_json_file(folder / "generation_config.json")
 
     def _merge_adapters(self, parent: nn.Module, prefix: str) -> None:
+        """Replace every PEFT layer below `parent` with a plain layer."""
         for name, child in parent.named_children():
             if isinstance(child, BaseTunerLayer | AuxiliaryTrainingWrapper):
                 try:
@@ -59,7 +60,8 @@ class CheckpointCopy:
             self._merge_adapters(child, f"{prefix}{name}.")
 
     def _merged(self, layer: Any) -> nn.Module:
-        """PEFT merges in place, so the layer first gets weights of its own."""
+        """Return the plain layer that computes what a PEFT layer does."""
+        # PEFT merges in place, so the layer first gets weights of its own.
         for module in layer.modules():
             for name, _ in list(module.named_parameters(recurse=False)):
                 self.writable(module, name)
@@ -73,28 +75,35 @@ class CheckpointCopy:
         return layer.get_base_layer()
 
     def _round(self, model_dtype: torch.dtype, dtype: torch.dtype) -> None:
+        """Convert the weights to the dtype in which they are saved, and refuse if that rounds the changes away.
+
+        The share that is kept is (change . rounded change) / (change . change), over all changed weights.
+        """
         intended = 0.0
-        kept = 0.0
+        surviving = 0.0
         for parameter in self.model.parameters():
             original = self._originals.get(parameter)
-            if original is not None:
-                before = original.to("cpu", torch.float32)
-                change = parameter.data - before
-                # A weight that the model keeps in float32 beside others in half precision stays so.
-                parameter.data = parameter.data.to(dtype if original.dtype == model_dtype else original.dtype)
-                intended += float(change.square().sum())
-                kept += float((change * (parameter.data - before.to(parameter.dtype)).float()).sum())
-            elif parameter.dtype == model_dtype != dtype:
-                parameter.data = parameter.data.cpu().to(dtype)
-        if kept < _MIN_SHARE_KEPT * intended:
+            if original is None:
+                if parameter.dtype == model_dtype and dtype != model_dtype:
+                    parameter.data = parameter.data.cpu().to(dtype)
+                continue
+            before = original.to("cpu", torch.float32)
+            change = parameter.data - before
+            # A weight that the model keeps in float32 beside others in half precision stays so.
+            saved_dtype = dtype if original.dtype == model_dtype else original.dtype
+            parameter.data = parameter.data.to(saved_dtype)
+            rounded_change = parameter.data - before.to(saved_dtype)
+            intended += float(change.square().sum())
+            surviving += float((change * rounded_change.float()).sum())
+        if surviving < _MIN_SHARE_KEPT * intended:
             name = str(dtype).removeprefix("torch.")
             raise InputError(
-                f"the change to the weights is so small that {name} would keep only {kept / intended:.0%} of it; "
+                f"the change to the weights is so small that {name} would keep only {surviving / intended:.0%} of it; "
                 'bake with dtype="float32"'
             )
 
     def _separate_shared_weights(self) -> None:
-        """Layers that an adapter has replicated share their weights, which a safetensors file cannot record."""
+        """Give layers that an adapter has replicated weights of their own, since safetensors cannot share any."""
         head = self.model.get_output_embeddings().weight
         seen = set()
         for parameter in self.model.parameters():
@@ -104,7 +113,7 @@ class CheckpointCopy:
             seen.add(address)
 
     def _untie_if_different(self) -> None:
-        """A change to the embedding must not reach a head that was tied to it, nor the other way round."""
+        """Untie the head from the embedding if they now differ, so that a change to one does not reach the other."""
         embedding = self.model.get_input_embeddings()
         head = self.model.get_output_embeddings()
         if not torch.equal(embedding.weight.cpu(), head.weight.cpu()):
@@ -116,21 +125,21 @@ class CheckpointCopy:
 
 def _copy_module(module: nn.Module, configs: dict[int, Any]) -> Any:
     """Copy the modules and configs, but not the weights' values. `configs` is the memo of `deepcopy`."""
-    twin = object.__new__(type(module))
+    duplicate = object.__new__(type(module))
     for name, value in vars(module).items():
         if isinstance(value, PreTrainedConfig):
             value = copy.deepcopy(value, configs)
         elif isinstance(value, dict | list | set):
             value = copy.copy(value)
         if name not in _NOT_COPIED:
-            vars(twin)[name] = value
+            vars(duplicate)[name] = value
     with align_module_device(module, "cpu" if _is_offloaded(module) else None):
         for name, parameter in module.named_parameters(recurse=False):
-            twin._parameters[name] = nn.Parameter(parameter.data, requires_grad=False)
-        twin._buffers = dict(module._buffers)
+            duplicate._parameters[name] = nn.Parameter(parameter.data, requires_grad=False)
+        duplicate._buffers = dict(module._buffers)
     for name, child in module._modules.items():
-        twin._modules[name] = None if child is None else _copy_module(child, configs)
-    return twin
+        duplicate._modules[name] = None if child is None else _copy_module(child, configs)
+    return duplicate
 
 
 def _is_offloaded(module: nn.Module) -> bool:

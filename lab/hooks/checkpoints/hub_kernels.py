@@ -34,7 +34,7 @@ def choose_local_kernels(config: Any, trust_remote_code: bool) -> None:
 
 @contextmanager
 def refusing_hub_kernels() -> Iterator[None]:
-    """Make each request for a Hub kernel raise an `InputError`. A layer with a fallback, as RWKV's, then uses it."""
+    """Make each request for a Hub kernel raise an `InputError`. A layer that has a fallback then uses it."""
     # The name is absent when the `kernels` package is not installed.
     with patch.object(hub_kernels, "get_kernel_hub", _refuse, create=True):
         yield

@@ -16,11 +16,16 @@ from transformers import PreTrainedModel
 
 from lab.seeds import stream
 
-_WORDS_A_BLOCK = 4096
-_BYTES_A_BLOCK = 8 * _WORDS_A_BLOCK
+HASH_DIGITS = 16
+"""How many hexadecimal digits of a hash a run stores."""
+
+# A tensor is hashed in blocks of 64-bit words. Stored checksums depend on the size of a block.
+_BYTES_PER_WORD = 8
+_WORDS_PER_BLOCK = 4096
+_BYTES_PER_BLOCK = _BYTES_PER_WORD * _WORDS_PER_BLOCK
 # On a CPU a step has to stay in the cache. On a GPU, larger steps save kernel launches.
-_BLOCKS_A_CPU_STEP = 64
-_BLOCKS_A_GPU_STEP = 2048
+_BLOCKS_PER_CPU_STEP = 64
+_BLOCKS_PER_GPU_STEP = 2048
 # These say where a model came from, or how it is run, and not what it computes.
 _IGNORED_SETTINGS = frozenset(
     {
@@ -47,13 +52,13 @@ class Checksums(NamedTuple):
 
 
 def checksums(model: Any, tokenizer: Any) -> Checksums:
-    """Read every weight once, on the device that holds it."""
-    saved = hashlib.sha256(_settings(model).encode())
+    """Compute both checksums. Every weight is read once, on the device that holds it."""
+    saved = hashlib.sha256(_settings_as_json(model).encode())
     for part in _tokenizer_state(tokenizer):
         saved.update(part)
-    in_memory = hashlib.sha256()
+    live = hashlib.sha256()
     for name, module in model.named_modules():
-        in_memory.update(repr((name, type(module).__name__, _attributes(module))).encode())
+        live.update(repr((name, type(module).__name__, _attributes(module))).encode())
         with align_module_device(module):  # Fetches offloaded weights.
             # A quantised layer adds its scales here, which are neither parameters nor buffers.
             state: dict[str, Any] = {}
@@ -62,9 +67,9 @@ def checksums(model: Any, tokenizer: Any) -> Checksums:
                 saved.update(f"{name}.{key}".encode() + _value_checksum(value))
             for key, buffer in module.named_buffers(recurse=False):
                 if key not in state:
-                    in_memory.update(_value_checksum(buffer))
-    in_memory.update(saved.digest())
-    return Checksums(saved.hexdigest()[:16], in_memory.hexdigest()[:16])
+                    live.update(_value_checksum(buffer))
+    live.update(saved.digest())
+    return Checksums(saved.hexdigest()[:HASH_DIGITS], live.hexdigest()[:HASH_DIGITS])
 
 
 def tensor_checksum(tensor: Tensor) -> bytes:
@@ -74,15 +79,16 @@ def tensor_checksum(tensor: Tensor) -> bytes:
     sums are exact, so every device gives the same. A change to a block goes unseen with a chance of about 2^-31.
     """
     data = tensor.detach().contiguous().flatten().view(torch.uint8)
-    if data.storage_offset() % 8:
+    if data.storage_offset() % _BYTES_PER_WORD:  # A view as int64 must start on a word.
         data = data.clone()
-    keys = torch.from_numpy(_keys()).to(data.device)
-    blocks_a_step = _BLOCKS_A_CPU_STEP if data.device.type == "cpu" else _BLOCKS_A_GPU_STEP
+    keys = torch.from_numpy(_random_keys()).to(data.device)
+    blocks_per_step = _BLOCKS_PER_CPU_STEP if data.device.type == "cpu" else _BLOCKS_PER_GPU_STEP
     sums = []
-    for part in data.split(blocks_a_step * _BYTES_A_BLOCK):
-        if len(part) % _BYTES_A_BLOCK:
-            part = F.pad(part, (0, -len(part) % _BYTES_A_BLOCK))
-        words = part.view(torch.int64).view(-1, _WORDS_A_BLOCK)
+    for part in data.split(blocks_per_step * _BYTES_PER_BLOCK):
+        missing_bytes = -len(part) % _BYTES_PER_BLOCK
+        if missing_bytes:
+            part = F.pad(part, (0, missing_bytes))
+        words = part.view(torch.int64).view(-1, _WORDS_PER_BLOCK)
         # Without the shift, two changes to words' top bits would cancel, as when two neurons are negated.
         mixed = (words >> 31).add_(words)
         sums.append(mixed.mul_(keys).sum(dim=1))
@@ -90,9 +96,10 @@ def tensor_checksum(tensor: Tensor) -> bytes:
 
 
 @cache
-def _keys() -> Any:
+def _random_keys() -> Any:
+    """Draw one fixed, odd multiplier for each word of a block."""
     limits = np.iinfo(np.int64)
-    return stream("checksum").integers(limits.min, limits.max, _WORDS_A_BLOCK) | 1
+    return stream("checksum").integers(limits.min, limits.max, _WORDS_PER_BLOCK) | 1
 
 
 def _value_checksum(value: Any) -> bytes:
@@ -102,10 +109,12 @@ def _value_checksum(value: Any) -> bytes:
     if not isinstance(value, Tensor):
         return repr(value).encode()
     description = f"{value.dtype}{list(value.shape)}".encode()
-    return description + (tensor_checksum(value) if value.numel() else b"")
+    if value.numel() == 0:
+        return description
+    return description + tensor_checksum(value)
 
 
-def _settings(model: Any) -> str:
+def _settings_as_json(model: Any) -> str:
     config = _without_ignored(model.config.to_dict())
     stop_tokens = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
     return json.dumps([config, stop_tokens], sort_keys=True, default=str)
@@ -134,10 +143,12 @@ def _attributes(module: nn.Module) -> list[tuple[str, Any]]:
 
 
 def adapter_switches(layer: BaseTunerLayer) -> str:
+    """Describe which of a PEFT layer's adapters are on, and how each is scaled."""
     return repr((layer.disable_adapters, layer.active_adapters, getattr(layer, "scaling", None)))
 
 
 def _tokenizer_state(tokenizer: Any) -> Iterator[bytes]:
+    """Yield everything that decides how the tokenizer turns a prompt into ids."""
     if tokenizer is None:
         return
     added_tokens = sorted(tokenizer.added_tokens_decoder.items())

@@ -20,7 +20,7 @@ from lab.runs.folder import write_file
 
 _ARCHITECTURE = "controlvector"
 _PROVENANCE_KEY = "whitebox_lab.provenance"
-_TENSOR_NAME = re.compile(r"direction\.(\d{1,6})(\D.*)?")
+_TENSOR_NAME = re.compile(r"direction\.(?P<layer>\d{1,6})(\D.*)?")
 
 
 class ControlVector(NamedTuple):
@@ -30,6 +30,7 @@ class ControlVector(NamedTuple):
 
 
 def write_control_vector(path: str | Path, vectors: Mapping[int, Tensor], provenance: str) -> Path:
+    """Write the vectors as a GGUF file, with the JSON record of what made them in its metadata."""
     if 0 in vectors:
         raise InputError(
             "llama.cpp cannot steer layer 0, and it adds every vector in a file at once. "
@@ -51,6 +52,7 @@ def write_control_vector(path: str | Path, vectors: Mapping[int, Tensor], proven
 
 
 def read_control_vector(file: Path) -> ControlVector:
+    """Read a GGUF file as llama.cpp would, and refuse one that it would refuse."""
     gguf = import_extra("gguf", "gguf")
     try:
         reader = gguf.GGUFReader(file)
@@ -60,10 +62,10 @@ def read_control_vector(file: Path) -> ControlVector:
         raise InputError(f"it is not a whole GGUF file ({first_line(error)})") from None
     vectors: dict[int, Tensor] = {}
     for tensor in reader.tensors:
-        name = _TENSOR_NAME.fullmatch(tensor.name)
-        if name is None:
+        match = _TENSOR_NAME.fullmatch(tensor.name)
+        if match is None:
             raise InputError(f"it is not a control vector: it has a tensor named {tensor.name[:60]}")
-        layer = int(name[1])
+        layer = int(match["layer"])
         if layer == 0:
             raise InputError("it has direction.0, which llama.cpp refuses, so its layers may be numbered another way")
         if tensor.tensor_type != gguf.GGMLQuantizationType.F32:

@@ -19,7 +19,7 @@ STEER = lab.Steer(tiny.vector(0), 0)
 
 @pytest.fixture(autouse=True)
 def small_shards(monkeypatch):
-    monkeypatch.setattr(shards, "_MOST_BYTES", 5 * 2 * tiny.WIDTH * 4)
+    monkeypatch.setattr(shards, "_MAX_SHARD_BYTES", 5 * 2 * tiny.WIDTH * 4)
 
 
 @pytest.mark.parametrize("at", ["mean_prompt", "all"])
