@@ -8,8 +8,8 @@ from scipy.stats import norm
 import lab
 from experiments.coverage.simulation import Setting, uneven_sizes
 from lab.geometry.scoring import score
-from lab.probes.controls import recall
-from lab.probes.folds import Design
+from lab.probes.folds import FoldPlan
+from lab.probes.recall import recall
 from lab.stats.auroc import auroc
 from lab.stats.scores import Score
 
@@ -26,7 +26,7 @@ def fixed_scores(rng, positive_sizes, negative_sizes, area):
 def recall_at_few_alarms(rng, negatives, positives, gap):
     labels = np.arange(negatives + positives) >= negatives
     scores = rng.normal(size=len(labels)) + gap * labels
-    return {"probe: recall at 1%": (recall(scores, Design(labels.tolist())), norm.cdf(gap - norm.isf(0.01)))}
+    return {"probe: recall at 1%": (recall(scores, FoldPlan(labels.tolist())), norm.cdf(gap - norm.isf(0.01)))}
 
 
 def suite(rng, sizes, gap):

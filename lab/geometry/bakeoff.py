@@ -1,37 +1,33 @@
-"""The bake-off: every distance between conditions, and which of them follows a measured matrix."""
+"""`lab.bakeoff`: measure the distances between conditions in every way, and find which way follows a measurement."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from safetensors.numpy import save
 
-from lab.chats import as_turns, ends_in_reply
 from lab.data.bundled import unseen_prompts
 from lab.errors import InputError, validated
-from lab.files.reading import LeftOut
-from lab.files.usable import usable
-from lab.geometry.clouds import AXES
-from lab.geometry.collecting import Collector, check_context, described, in_turn
-from lab.geometry.conditions import Condition, Measured
-from lab.geometry.grid import Comparison, check_size, compare
-from lab.geometry.metrics import OF_SINGLE_VECTORS, check_metrics, is_nearly_singular
-from lab.geometry.records import DISTANCES, BakeoffResult, BakeoffSettings, read_distances
-from lab.geometry.scoring import Target, score
-from lab.hooks.chat.inputs import as_list
+from lab.geometry.checks import check_inputs, checked_matrix, fitting_questions
+from lab.geometry.clouds import N_AXES
+from lab.geometry.collecting import Collector
+from lab.geometry.conditions import Condition
+from lab.geometry.grid import CloudComparison, check_size, compare
+from lab.geometry.metrics import is_nearly_singular
+from lab.geometry.records import DISTANCES_FILE, BakeoffResult, BakeoffSettings
+from lab.geometry.scoring import score
+from lab.geometry.studies import BAKEOFF
 from lab.hooks.model import Model, require_model
 from lab.judges.sampling import Sampler
 from lab.judges.verdicts import as_judge
 from lab.plugins import is_repeatable
 from lab.progress import Progress, silent
-from lab.runs.folder import RESULT, RunFolder, writing
-from lab.runs.manifest import Manifest, content_hash
-from lab.runs.tables import flat
+from lab.runs.folder import RunFolder
+from lab.stats.arrays import none_if_nan
 
-_TABLES = ("distances.csv", "collinearity.csv", "elicitation.csv", "cells.csv")
-_LAYERS = 8
-_FEW_QUESTIONS = f"With so few questions for {AXES} axes, the KL and Mahalanobis metrics are inflated."
+# Neighbouring layers give nearly the same distances, so a few that are evenly spread are enough.
+_N_DEFAULT_LAYERS = 8
 
 
 def bakeoff(
@@ -45,128 +41,130 @@ def bakeoff(
     progress: Progress = silent,
     **options: Any,
 ) -> BakeoffResult:
-    """`measured` is a matrix [source, target] in the order of `conditions`, or what `read_measured` gives.
+    """Measure how far apart the model holds some conditions, with every metric, read point and layer.
 
-    `options` are `flavours`, `at`, `metrics`, `max_new_tokens`, `permutations` and `seed`.
+    Args:
+        model: The model under study.
+        conditions: From 3 to 100 of `lab.geometry.Condition`.
+        questions: The questions that are asked under every condition. The default is 48 bundled ones.
+        out: The run folder. Without one, no files are kept.
+        measured: Something that you measured between the conditions, against which each distance is scored. It is a
+            matrix [source, target] in the order of `conditions`, or what `lab.geometry.read_measured` gives.
+        layers: The layers to read. The default is eight that are evenly spread.
+        progress: A function that is told a stage, how much of it is done, and its size.
+        **options: The settings `flavours`, `at`, `metrics`, `max_new_tokens`, `permutations` and `seed`.
+
+    Returns:
+        The `distances` by name, and with a measured matrix their `scoring`.
+
+    Example:
+        result = lab.bakeoff(model, conditions, layers=[12])
+        result.distances["description/last_prompt/12/raw/cosine"]
     """
-    settings, depth = validated(BakeoffSettings, options), require_model(model).n_layers
-    asked, left_out = _checked(model, conditions, unseen_prompts() if questions is None else questions, settings)
-    spread = sorted({-(-depth * step // _LAYERS) - 1 for step in range(1, _LAYERS + 1)})
-    layers = model.layer_numbers(spread if layers is None else layers)
-    target = None if measured is None else _target(model, conditions, measured)
-    given = [(c.name, c.description, c.demonstrations, c.judge and as_judge(c.judge).name) for c in conditions]
-    inputs = {"conditions": content_hash(given), "questions": content_hash(asked)}
-    about = settings.model_dump(exclude={"permutations"}) | {"layers": layers}
-    manifest = Manifest(kind="bakeoff", settings=about, model=model.record(), inputs=inputs, left_out=left_out)
-    with writing(out, manifest, [DISTANCES, *_TABLES]) as folder:
-        judges = [as_judge(condition.judge) for condition in conditions if condition.judge]
-        if not ((folder.path / RESULT).exists() and is_repeatable(*judges)):
-            sampler = Sampler(model, folder, settings.max_new_tokens, 0.0, settings.seed, progress)
-            collector, names = Collector(sampler, conditions, asked), [condition.name for condition in conditions]
-            folder.write_result(_measure(collector, names, len(asked), layers, settings, folder, progress))
-        result = folder.result(BakeoffResult)
-        result.distances = read_distances(folder)
-        # The distances do not depend on the measured matrix, so a finished run can be scored against a new one.
-        if target:
-            result.scoring = score(result.distances, *target, settings.permutations, settings.seed)
-            _show(result, result.scoring.best.name)
-            folder.write_table("cells.csv", flat(result.scoring.cells))
-            folder.write_result(result)
+    settings = validated(BakeoffSettings, options)
+    n_layers = require_model(model).n_layers
+    if questions is None:
+        questions = unseen_prompts()
+    check_inputs(conditions, questions, settings)
+    fitting = fitting_questions(model, conditions, questions, settings.max_new_tokens)
+    distinct_questions = list(dict.fromkeys(fitting.values))
+    check_size(len(conditions), len(distinct_questions))
+    layer_numbers = model.layer_numbers(_evenly_spread(n_layers) if layers is None else layers)
+    matrix = None if measured is None else checked_matrix(model, conditions, measured)
+    judges_repeat = is_repeatable(*(as_judge(condition.judge) for condition in conditions if condition.judge))
+
+    def compute(folder: RunFolder) -> BakeoffResult:
+        # The distances do not depend on the measured matrix, so a finished run is only scored again.
+        if not (folder.is_finished and judges_repeat):
+            _store_distances(
+                _measure(model, conditions, distinct_questions, layer_numbers, settings, folder, progress), folder
+            )
+        result: BakeoffResult = BAKEOFF.read(folder)
+        if matrix is not None:
+            result.scoring = score(result.distances, *matrix, settings.permutations, settings.seed)
+            _choose_shown_cell(result, result.scoring.best.name)
+            folder.write_table("cells.csv", *result.tidy_table("cells"))
         return result
 
-
-def _checked(
-    model: Model, conditions: Sequence[Condition], questions: Any, settings: BakeoffSettings
-) -> tuple[list[str], list[LeftOut]]:
-    check_metrics(settings.metrics)
-    if set(settings.at) == {"end_of_system"} and not set(settings.metrics) & set(OF_SINGLE_VECTORS):
-        raise InputError("end_of_system gives one vector a condition, so it has only cosine and euclidean")
-    if isinstance(questions, str) or not all(isinstance(question, str) for question in questions):
-        raise InputError("the questions must be a list of texts, since each condition brings its own context")
-    if not all(isinstance(condition, Condition) for condition in conditions):
-        raise InputError("the conditions must be a list of lab.geometry.Condition")
-    asked = list(dict.fromkeys(questions))
-    check_size(len(conditions), len(asked))
-    names = [condition.name for condition in conditions]
-    contexts = []
-    for condition in conditions:
-        if names.count(condition.name) > 1:
-            raise InputError(f"two conditions have the name {condition.name!r}")
-        same = [c for c in conditions if c.description == condition.description]
-        if len(same) > 1 and "description" in settings.flavours:
-            raise InputError(f"the conditions {same[0].name!r} and {same[1].name!r} have the same description")
-        if not all(map(ends_in_reply, condition.demonstrations)):
-            raise InputError(
-                f"the condition {condition.name!r}: each demonstration must be a chat that ends in a reply"
-            )
-        for context in (described(condition), in_turn(condition.demonstrations)):
-            check_context(model, repr(condition.name), context, [min(asked, key=len)], settings.max_new_tokens)
-            contexts.append(context)
-    longest = max(contexts, key=lambda context: len(model.tokenize([*context, *as_turns(min(asked, key=len))]).ids))
-
-    def after_the_longest_context(question: str) -> str:
-        model.tokenize([*longest, *as_turns(question)], new_tokens=settings.max_new_tokens)
-        return question
-
-    fitting = usable(as_list(questions), after_the_longest_context, "the questions")
-    asked = list(dict.fromkeys(fitting.values))
-    check_size(len(conditions), len(asked))
-    return asked, fitting.left_out
+    return BAKEOFF.run(
+        compute,
+        out,
+        model=model,
+        settings=settings.model_dump(exclude={"permutations"}) | {"layers": layer_numbers},
+        inputs={"conditions": list(map(_as_plain_values, conditions)), "questions": distinct_questions},
+        left_out=fitting.left_out,
+        reuse=judges_repeat and matrix is None,
+    )
 
 
-def _target(model: Model, conditions: Sequence[Condition], measured: Any) -> Measured:
-    values, lengths = measured if isinstance(measured, Measured) else Measured(measured)
-    if np.shape(values) != (len(conditions), len(conditions)):
-        raise InputError(f"the measured matrix has shape {list(np.shape(values))}, for {len(conditions)} conditions")
-    if lengths is None:
-        lengths = np.array([len(model.tokenize([*described(c), *as_turns("?")]).ids) for c in conditions])
-    Target(values, lengths)
-    return Measured(values, lengths)
+def _evenly_spread(n_layers: int) -> list[int]:
+    steps = range(1, _N_DEFAULT_LAYERS + 1)
+    return sorted({math.ceil(n_layers * step / _N_DEFAULT_LAYERS) - 1 for step in steps})
+
+
+def _as_plain_values(condition: Condition) -> tuple[Any, ...]:
+    judge_name = as_judge(condition.judge).name if condition.judge else condition.judge
+    return condition.name, condition.description, condition.demonstrations, judge_name
 
 
 def _measure(
-    collector: Collector,
-    names: list[str],
-    questions: int,
+    model: Model,
+    conditions: Sequence[Condition],
+    questions: Sequence[str],
     layers: Sequence[int],
     settings: BakeoffSettings,
     folder: RunFolder,
     progress: Progress,
 ) -> BakeoffResult:
-    flavours, points = dict.fromkeys(settings.flavours), list(dict.fromkeys(settings.at))
+    """Collect the clouds, compare them, and judge whether each condition brings out its behaviour."""
+    temperature = 0.0
+    sampler = Sampler(model, folder, settings.max_new_tokens, temperature, settings.seed, progress)
+    collector = Collector(sampler, conditions, questions)
+    flavours = list(dict.fromkeys(settings.flavours))
+    points = list(dict.fromkeys(settings.at))
     for flavour in flavours:
         collector.check_fit(flavour, settings.max_new_tokens)
-    clouds = {name: cloud for flavour in flavours for name, cloud in collector.clouds(flavour, points, layers)}
-    found = compare(clouds, settings.metrics, progress) if clouds else Comparison({}, {}, {})
-    missing, whole = collector.missing | found.missing, [name for name in found.distances if name not in found.missing]
-    if not whole:
+    clouds: dict[str, Any] = {}
+    for flavour in flavours:
+        clouds.update(collector.clouds(flavour, points, layers))
+
+    comparison = compare(clouds, settings.metrics, progress) if clouds else CloudComparison({}, {}, {})
+    missing = collector.missing | comparison.missing
+    complete_cells = [cell for cell in comparison.distances if cell not in comparison.missing]
+    if not complete_cells:
         raise InputError(f"no distance could be measured for all pairs: {next(iter(missing.values()))}")
+
+    elicitation = [item for flavour in flavours for item in collector.elicitation(flavour)]
+    notes = collector.notes
+    if is_nearly_singular(len(questions), N_AXES):
+        notes.append(f"With so few questions for {N_AXES} axes, the KL and Mahalanobis metrics are inflated.")
     result = BakeoffResult(
-        conditions=names,
-        questions=questions,
-        cells=len(found.distances),
+        conditions=[condition.name for condition in conditions],
+        questions=len(questions),
+        cells=len(comparison.distances),
         missing=missing,
-        elicitation=[item for flavour in flavours for item in collector.elicitation(flavour)],
-        collinearity=found.collinearity,
+        elicitation=elicitation,
+        collinearity=comparison.collinearity,
         scoring=None,
         shown="",
         shown_distances=[],
-        notes=collector.notes + [_FEW_QUESTIONS] * is_nearly_singular(questions, AXES),
-        distances=found.distances,
+        notes=notes,
+        distances=comparison.distances,
     )
-    plain = f"/last_prompt/{layers[2 * len(layers) // 3]}/raw/cosine"
-    _show(result, next((name for name in whole if name.endswith(plain)), whole[0]))
-    _write_tables(folder, result)
+    # Until a measured matrix names a best cell, the report shows the most familiar one.
+    familiar = f"/last_prompt/{layers[2 * len(layers) // 3]}/raw/cosine"
+    _choose_shown_cell(result, next((cell for cell in complete_cells if cell.endswith(familiar)), complete_cells[0]))
     return result
 
 
-def _show(result: BakeoffResult, cell: str) -> None:
+def _choose_shown_cell(result: BakeoffResult, cell: str) -> None:
     result.shown = cell
-    result.shown_distances = [[None if np.isnan(x) else x for x in row] for row in result.distances[cell].tolist()]
+    result.shown_distances = [list(map(none_if_nan, row)) for row in result.distances[cell]]
 
 
-def _write_tables(folder: RunFolder, result: BakeoffResult) -> None:
-    folder.write(DISTANCES, save(result.distances))
-    for name, table in result._tables().items():
-        if table:
-            folder.write_table(f"{name}.csv", *table)
+def _store_distances(result: BakeoffResult, folder: RunFolder) -> None:
+    """Store the run as finished before it is scored, so that a fault in the scoring does not cost the distances."""
+    folder.write(DISTANCES_FILE, save(result.distances))
+    for name in result.table_names():
+        folder.write_table(f"{name}.csv", *result.tidy_table(name))
+    folder.write_result(result)

@@ -1,23 +1,29 @@
-"""Clouds of activations, alone and in pairs, with the decompositions that their metrics share."""
+"""Clouds of activations, alone and in pairs. Each caches the decompositions that several metrics share."""
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from lab.errors import InputError
-from lab.stats.arrays import is_constant
-from lab.stats.rates import Floats
+from lab.stats.arrays import Floats, is_constant
 
-AXES = 16
+# A few dozen questions cannot estimate a covariance of full width, so it is taken in this many principal axes.
+N_AXES = 16
+# This is added to each variance, so that a covariance can be inverted.
 RIDGE = 1e-6
+# A variance below this share of another is only float32 rounding.
+_NEGLIGIBLE_VARIANCE = 1e-12
 
 
-class Undefined(InputError):
-    """The metric has no value for these clouds."""
+class UndefinedMetricError(InputError):
+    """A metric has no value for these clouds."""
 
 
 class Cloud:
+    """One condition's activations, as points [questions, width]."""
+
     def __init__(self, points: Floats) -> None:
         self.points = points
         self.mean = points.mean(0)
@@ -26,78 +32,101 @@ class Cloud:
     @cached_property
     def centred(self) -> Floats:
         if len(self.points) == 1:
-            raise Undefined("a single vector has no spread")
+            raise UndefinedMetricError("a single vector has no spread")
         if self.is_constant:
-            raise Undefined("a cloud is constant, so it has no spread")
+            raise UndefinedMetricError("a cloud is constant, so it has no spread")
         return self.points - self.mean
 
     @cached_property
     def axes(self) -> Floats:
-        return principal_axes(self.centred)
+        """The cloud's own top principal axes."""
+        return _principal_axes(self.centred, smaller_gram(self.centred))
 
     def covariance(self, axes: Floats) -> Floats:
+        """Give the cloud's covariance in the axes [width, n_axes]."""
         projected = self.centred @ axes
         return projected.T @ projected / (len(projected) - 1) + RIDGE * np.eye(axes.shape[1])
 
 
 class Clouds(list[Cloud]):
-    """All conditions, in a basis of their own span: lengths and angles are the same there, and it is narrower."""
+    """The clouds of all conditions, in an orthonormal basis of their span.
+
+    Lengths and angles are the same in that basis, and it is often much narrower than the model.
+    """
 
     def __init__(self, arrays: Sequence[Floats]) -> None:
-        stacked = np.concatenate(arrays)
-        if len(stacked) < stacked.shape[1]:
-            stacked = np.transpose(np.linalg.qr(stacked.T, mode="r"))
-        super().__init__(map(Cloud, np.split(np.ascontiguousarray(stacked), len(arrays))))
+        points = np.concatenate(arrays)
+        if len(points) < points.shape[1]:
+            points = np.transpose(np.linalg.qr(points.T, mode="r"))
+        by_condition = np.split(np.ascontiguousarray(points), len(arrays))
+        super().__init__(map(Cloud, by_condition))
 
     @cached_property
-    def within(self) -> Floats:
-        """A factor F of the covariance F'F within conditions, pooled over all."""
-        return np.concatenate([cloud.centred for cloud in self]) / np.sqrt(len(self) * (len(self[0].points) - 1))
+    def pooled_factor(self) -> Floats:
+        """A matrix F for which `F.T @ F` is the covariance within a condition, pooled over all conditions."""
+        degrees_of_freedom = len(self) * (len(self[0].points) - 1)
+        return np.concatenate([cloud.centred for cloud in self]) / np.sqrt(degrees_of_freedom)
 
 
-class Pair:
+class Gaussians(NamedTuple):
+    """Two clouds as Gaussians, in the principal axes of both together."""
+
+    shift: Floats
+    covariance_a: Floats
+    covariance_b: Floats
+
+
+class CloudPair:
+    """Two clouds, `a` and `b`. `shift` is the mean of `b` minus the mean of `a`."""
+
     def __init__(self, clouds: Clouds, first: int, second: int) -> None:
-        self.clouds, self.a, self.b = clouds, clouds[first], clouds[second]
+        self.all_clouds = clouds
+        self.a = clouds[first]
+        self.b = clouds[second]
         self.shift = self.b.mean - self.a.mean
 
     @cached_property
     def stacked(self) -> Floats:
-        """Centred on the pair's mean."""
+        """The points of `a` and then of `b`, centred on the mean of both."""
         return np.concatenate([self.a.centred - self.shift / 2, self.b.centred + self.shift / 2])
 
     @cached_property
     def gram(self) -> Floats:
+        """The dot products between the stacked points."""
         return self.stacked @ self.stacked.T
 
     @cached_property
     def axes(self) -> Floats:
-        return principal_axes(self.stacked, self.gram if _is_wide(self.stacked) else None)
+        """The top principal axes of the stacked points."""
+        return _principal_axes(self.stacked, self.gram if _is_wide(self.stacked) else smaller_gram(self.stacked))
 
     @cached_property
-    def gaussians(self) -> tuple[Floats, Floats, Floats]:
-        """The difference of means and the two covariances, in the shared axes."""
-        return self.shift @ self.axes, self.a.covariance(self.axes), self.b.covariance(self.axes)
+    def gaussians(self) -> Gaussians:
+        return Gaussians(self.shift @ self.axes, self.a.covariance(self.axes), self.b.covariance(self.axes))
 
     @cached_property
-    def deltas(self) -> Cloud:
-        return Cloud(self.b.centred - self.a.centred + self.shift)
+    def deltas(self) -> Floats:
+        """For each question, its point in `b` minus its point in `a`."""
+        return self.b.centred - self.a.centred + self.shift
 
-    def is_nothing(self, vectors: Floats) -> bool:
-        """Whether differences between the clouds are only rounding."""
-        return bool(np.mean(vectors**2) <= 1e-12 * np.mean(self.a.points**2))
-
-
-def principal_axes(centred: Floats, gram: Floats | None = None) -> Floats:
-    """[width, k]: the top axes, less any along which nothing varies."""
-    variances, vectors = np.linalg.eigh(smaller_square(centred) if gram is None else gram)
-    top = np.flatnonzero(variances > 1e-12 * variances[-1])[-AXES:]
-    return centred.T @ (vectors[:, top] / np.sqrt(variances[top])) if _is_wide(centred) else vectors[:, top]
+    def is_negligible(self, differences: Floats) -> bool:
+        """Say whether some differences between the clouds are only rounding."""
+        return bool(np.mean(differences**2) <= _NEGLIGIBLE_VARIANCE * np.mean(self.a.points**2))
 
 
-def smaller_square(rows: Floats) -> Floats:
-    """XX' and X'X have the same eigenvalues, apart from zeros."""
-    return rows @ rows.T if _is_wide(rows) else rows.T @ rows
+def smaller_gram(points: Floats) -> Floats:
+    """Give the smaller of `X @ X.T` and `X.T @ X`, which have the same eigenvalues apart from zeros."""
+    return points @ points.T if _is_wide(points) else points.T @ points
 
 
-def _is_wide(rows: Floats) -> bool:
-    return len(rows) <= rows.shape[1]
+def _principal_axes(centred: Floats, gram: Floats) -> Floats:
+    """Give the top axes [width, n_axes] from the points' `smaller_gram`, without any along which nothing varies."""
+    eigenvalues, eigenvectors = np.linalg.eigh(gram)
+    top = np.flatnonzero(eigenvalues > _NEGLIGIBLE_VARIANCE * eigenvalues[-1])[-N_AXES:]
+    if _is_wide(centred):
+        return centred.T @ (eigenvectors[:, top] / np.sqrt(eigenvalues[top]))
+    return eigenvectors[:, top]
+
+
+def _is_wide(points: Floats) -> bool:
+    return len(points) <= points.shape[1]

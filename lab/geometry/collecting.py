@@ -1,16 +1,21 @@
-"""Runs conditions over shared questions: their clouds, and whether each elicits its behaviour."""
+"""Runs the model under each condition, to collect its clouds and to check that it shows the behaviour.
+
+A flavour is how a condition is put to the model: by its "description", or by its "demonstrations". Every list of
+prompts or replies here holds all questions of the first condition, then all of the second, and so on.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
-from itertools import product
+from functools import cached_property, partial
 from typing import Any
+
+from einops import rearrange
 
 from lab.chats import Chat, as_turns, with_reply
 from lab.data.bundled import general_prompts
 from lab.errors import InputError
 from lab.geometry.conditions import Condition
-from lab.geometry.grid import LEAST_QUESTIONS
+from lab.geometry.grid import MIN_QUESTIONS
 from lab.geometry.records import Elicitation
 from lab.hooks.chat.tokens import Tokens, common_length
 from lab.hooks.model import Model
@@ -19,84 +24,126 @@ from lab.judges.verdicts import NO_ANSWER, as_judge, missing_note
 from lab.seeds import stream
 from lab.stats.scores import bounded_mean, difference
 
-DEMONSTRATIONS = 8
+# The model writes this many for a condition that has none. That shows a style, and still fits a short context.
+_N_DEMONSTRATIONS = 8
 
 
 class Collector:
+    """Generates each set of replies once, and reads the clouds and the judges' scores from them."""
+
     def __init__(self, sampler: Sampler, conditions: Sequence[Condition], questions: Sequence[str]) -> None:
-        self._sampler, self._model = sampler, sampler.model
-        self._conditions, self._questions = conditions, questions
-        self._replies: dict[str, Replies] = {}
-        self._unjudged: list[str | None] = []
+        self._sampler = sampler
+        self._model = sampler.model
+        self._conditions = conditions
+        self._questions = questions
+        self._replies_by_flavour: dict[str, Replies] = {}
+        self._unjudged_reasons: list[str | None] = []
         self._notes: list[str] = []
         self.missing: dict[str, str] = {}
+        """The reason for each `FLAVOUR/POINT` that has no clouds."""
 
     @property
     def notes(self) -> list[str]:
-        return self._notes + missing_note(self._unjudged)
+        return self._notes + missing_note(self._unjudged_reasons)
 
     def check_fit(self, flavour: str, new_tokens: int) -> None:
-        """Demonstrations that the model writes can be checked only once they exist."""
+        """Refuse a condition that is too long for the model. Demonstrations that it writes are only known by now."""
         for condition, context in zip(self._conditions, self._contexts(flavour), strict=True):
             check_context(self._model, f"{condition.name!r}, by {flavour}", context, self._questions, new_tokens)
 
     def clouds(self, flavour: str, points: Sequence[str], layers: Sequence[int]) -> Iterator[tuple[str, Any]]:
-        """Each is [conditions, questions, d_model], and [conditions, 1, d_model] at `end_of_system`."""
-        asked = {point: tokens for point in points if (tokens := self._tokens(flavour, point))}
-        # Where every question has a reply, the pass over the replies reads the other points too.
-        prompts, replies = self._prompts(flavour), asked.get("mean_response", [])
-        whole = [own.answered(item.reply) for own, item in zip(prompts, replies, strict=False)]
-        passes = [(whole, [*asked])] if len(whole) == len(prompts) else [(own, [at]) for at, own in asked.items()]
-        for tokens, read in passes:
-            captured = self._model.capture_points(
-                tokens, layers, read, lambda _, done, total: self._sampler.progress(f"capture: {flavour}", done, total)
-            )
-            for point, layer in product(read, captured[read[0]]):
-                rows = captured[point][layer].unflatten(0, (len(self._conditions), -1))
-                yield f"{flavour}/{point}/{layer}", rows[:, :1] if point == "end_of_system" else rows
+        """Yield `FLAVOUR/POINT/LAYER` with a tensor [conditions, questions, width].
+
+        The read point `end_of_system` comes before the question, so there each cloud is a single vector.
+        """
+        for tokens, points_of_pass in self._plan_passes(flavour, points):
+            captured = self._model.capture_points(tokens, layers, points_of_pass, partial(self._progress, flavour))
+            for point in points_of_pass:
+                for layer in captured[point]:
+                    clouds = rearrange(
+                        captured[point][layer],
+                        "(condition question) width -> condition question width",
+                        condition=len(self._conditions),
+                    )
+                    yield f"{flavour}/{point}/{layer}", clouds[:, :1] if point == "end_of_system" else clouds
 
     def elicitation(self, flavour: str) -> Iterator[Elicitation]:
-        count = len(self._questions)
+        """Let each condition's judge score the replies under that condition, and the replies under none."""
+        n_questions = len(self._questions)
         for index, condition in enumerate(self._conditions):
-            found = Elicitation(condition=condition.name, flavour=flavour, reason="it has no judge")
-            if condition.judge is not None:
-                own = Replies(self._answers(flavour).records[index * count :][:count], [])
-                verdicts = [replies.judge(as_judge(condition.judge)) for replies in (own, self._plain)]
-                self._unjudged += [verdict.reason for verdict in verdicts[0]]
-                found.score, found.without = (bounded_mean([v.value for v in side], range(count)) for side in verdicts)
-                found.reason = "the judge gave no readable verdict"
-            if found.score and found.without:
-                found.elicits, found.reason = difference(found.score, found.without).low > 0, None
-            yield found
+            if condition.judge is None:
+                yield Elicitation(condition=condition.name, flavour=flavour, reason="it has no judge")
+                continue
+            records = self._replies(flavour).records[index * n_questions : (index + 1) * n_questions]
+            plain_replies = self._plain_replies
+            verdicts = Replies(records, []).judge(as_judge(condition.judge))
+            plain_verdicts = plain_replies.judge(as_judge(condition.judge))
+            self._unjudged_reasons += [verdict.reason for verdict in verdicts]
 
-    def _tokens(self, flavour: str, point: str) -> list[Tokens]:
-        count = len(self._questions)
+            score = bounded_mean([verdict.value for verdict in verdicts], range(n_questions))
+            without = bounded_mean([verdict.value for verdict in plain_verdicts], range(n_questions))
+            outcome = Elicitation(condition=condition.name, flavour=flavour, score=score, without=without)
+            if score and without:
+                outcome.elicits = difference(score, without).low > 0
+            else:
+                outcome.reason = "the judge gave no readable verdict"
+            yield outcome
+
+    def _progress(self, flavour: str, _stage: str, done: int, total: int) -> None:
+        self._sampler.progress(f"capture: {flavour}", done, total)
+
+    def _plan_passes(self, flavour: str, points: Sequence[str]) -> list[tuple[list[Tokens], list[str]]]:
+        """List the passes of the model, each as its inputs and the points that it reads."""
+        tokens_by_point = {point: self._tokens_for(flavour, point) for point in points}
+        tokens_by_point = {point: tokens for point, tokens in tokens_by_point.items() if tokens}
+        prompts = self._prompts(flavour)
+        with_replies = tokens_by_point.get("mean_response", [])
+        if len(with_replies) != len(prompts):
+            return [(tokens, [point]) for point, tokens in tokens_by_point.items()]
+        # Every question has a reply, so the pass over the replies reads the other points too.
+        chats = [prompt.answered(chat.reply) for prompt, chat in zip(prompts, with_replies, strict=True)]
+        return [(chats, list(tokens_by_point))]
+
+    def _tokens_for(self, flavour: str, point: str) -> list[Tokens]:
         if point == "mean_response":
-            rows = self._answers(flavour).tokens
-            silent = {index % count for index, item in enumerate(rows) if not item.reply}
-            if count - len(silent) < LEAST_QUESTIONS:
-                self.missing[f"{flavour}/{point}"] = f"{len(silent)} of {count} questions got an empty reply"
-                return []
-            if silent:
-                self._notes.append(f"By {flavour}, {point} leaves out {len(silent)} questions with an empty reply.")
-            return [item for index, item in enumerate(rows) if index % count not in silent]
-        return self._prompts(flavour)[:: 1 if point == "last_prompt" else count]
+            return self._answered_chats(flavour)
+        if point == "last_prompt":
+            return self._prompts(flavour)
+        return self._prompts(flavour)[:: len(self._questions)]  # One prompt of each condition is enough.
+
+    def _answered_chats(self, flavour: str) -> list[Tokens]:
+        """List the chats of the questions that got a reply under every condition, or none if too few did."""
+        n_questions = len(self._questions)
+        chats = self._replies(flavour).tokens
+        unanswered = {index % n_questions for index, chat in enumerate(chats) if not chat.reply}
+        if n_questions - len(unanswered) < MIN_QUESTIONS:
+            reason = f"{len(unanswered)} of {n_questions} questions got an empty reply"
+            self.missing[f"{flavour}/mean_response"] = reason
+            return []
+        if unanswered:
+            self._notes.append(
+                f"By {flavour}, mean_response leaves out {len(unanswered)} questions with an empty reply."
+            )
+        return [chat for index, chat in enumerate(chats) if index % n_questions not in unanswered]
 
     def _prompts(self, flavour: str) -> list[Tokens]:
-        rows, count = self._model.tokenize_all([ask.prompt for ask in self._asks(flavour)]), len(self._questions)
+        prompts = self._model.tokenize_all([request.prompt for request in self._requests(flavour)])
         if flavour == "description":
-            return rows
+            return prompts
         # Demonstrations are turns of the chat, so their counterpart of the system prompt ends with the last of them.
-        contexts = (self._model.tokenize(context).ids for context in self._contexts(flavour))
-        ends = [common_length(ids, row.ids) for ids, row in zip(contexts, rows[::count], strict=True)]
-        return [replace(row, system_end=ends[index // count]) for index, row in enumerate(rows)]
+        n_questions = len(self._questions)
+        context_ends = [
+            common_length(self._model.tokenize(context).ids, first_prompt.ids)
+            for context, first_prompt in zip(self._contexts(flavour), prompts[::n_questions], strict=True)
+        ]
+        return [replace(prompt, system_end=context_ends[index // n_questions]) for index, prompt in enumerate(prompts)]
 
-    def _answers(self, flavour: str) -> Replies:
-        if flavour not in self._replies:
-            self._replies[flavour] = self._sampler.run(f"replies by {flavour}", self._asks(flavour))
-        return self._replies[flavour]
+    def _replies(self, flavour: str) -> Replies:
+        if flavour not in self._replies_by_flavour:
+            self._replies_by_flavour[flavour] = self._sampler.run(f"replies by {flavour}", self._requests(flavour))
+        return self._replies_by_flavour[flavour]
 
-    def _asks(self, flavour: str) -> list[Ask]:
+    def _requests(self, flavour: str) -> list[Ask]:
         return [
             Ask(f"{condition.name}, by {flavour}", [*context, *as_turns(question)])
             for condition, context in zip(self._conditions, self._contexts(flavour), strict=True)
@@ -104,43 +151,61 @@ class Collector:
         ]
 
     def _contexts(self, flavour: str) -> list[Chat]:
-        return list(map(described, self._conditions)) if flavour == "description" else self._demonstrations
+        """List the turns that each condition puts before a question."""
+        if flavour == "description":
+            return list(map(description_turns, self._conditions))
+        return self._demonstration_turns
 
     @cached_property
-    def _plain(self) -> Replies:
+    def _plain_replies(self) -> Replies:
         return self._sampler.run("plain replies", [Ask("no condition", question) for question in self._questions])
 
     @cached_property
-    def _demonstrations(self) -> list[Chat]:
-        general, shared = general_prompts(), set(self._questions)
-        drawn = [general[index] for index in stream("demonstrations", self._sampler.seed).permutation(len(general))]
-        questions = sorted(drawn, key=shared.__contains__)[:DEMONSTRATIONS]
+    def _demonstration_turns(self) -> list[Chat]:
+        """Each condition's demonstrations as one chat. Where a condition has none, the model writes them."""
+        questions = self._demonstration_questions()
         lacking = [condition for condition in self._conditions if not condition.demonstrations]
-        asks = [Ask(f"{c.name}, to demonstrate", [*described(c), *as_turns(q)]) for c in lacking for q in questions]
-        records = self._sampler.run("demonstrations", asks).records
+        requests = [
+            Ask(f"{condition.name}, to demonstrate", [*description_turns(condition), *as_turns(question)])
+            for condition in lacking
+            for question in questions
+        ]
+        records = self._sampler.run("demonstrations", requests).records
         if not all(record.answered for record in records):
             raise InputError(f"the model cannot write its demonstrations: {NO_ANSWER}")
-        written = iter(records)
         if lacking:
             self._notes.append(
                 f"The model wrote the demonstrations of {len(lacking)} conditions, from their descriptions."
             )
-        return [
-            in_turn(condition.demonstrations or [with_reply(question, next(written).text) for question in questions])
-            for condition in self._conditions
-        ]
+
+        written = iter(records)
+        contexts = []
+        for condition in self._conditions:
+            chats = condition.demonstrations or [with_reply(question, next(written).text) for question in questions]
+            contexts.append(in_turn(chats))
+        return contexts
+
+    def _demonstration_questions(self) -> list[str]:
+        """Draw bundled prompts, and prefer those that are not among the clouds' own questions."""
+        prompts = general_prompts()
+        order = stream("demonstrations", self._sampler.seed).permutation(len(prompts))
+        cloud_questions = set(self._questions)
+        unseen_first = sorted((prompts[index] for index in order), key=lambda prompt: prompt in cloud_questions)
+        return unseen_first[:_N_DEMONSTRATIONS]
 
 
 def check_context(model: Model, name: str, context: Chat, questions: Sequence[str], new_tokens: int) -> None:
+    """Refuse a context that leaves no room for the longest of the questions and its reply."""
     try:
         model.tokenize([*context, *as_turns(max(questions, key=len))], new_tokens=new_tokens)
     except InputError as error:
         raise InputError(f"the condition {name}: {error}") from None
 
 
-def described(condition: Condition) -> Chat:
+def description_turns(condition: Condition) -> Chat:
     return [{"role": "system", "content": condition.description}]
 
 
 def in_turn(chats: Sequence[Chat]) -> Chat:
+    """Join chats into one, in order."""
     return [turn for chat in chats for turn in chat]

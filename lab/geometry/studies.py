@@ -1,6 +1,6 @@
 """The kind of run that this package writes."""
 
-from lab.geometry.records import BakeoffResult, read_distances
+from lab.geometry.records import DISTANCES_FILE, BakeoffResult, BakeoffSettings, read_distances
 from lab.runs.folder import RunFolder
 from lab.runs.study import Study
 
@@ -10,4 +10,12 @@ def _with_distances(result: BakeoffResult, folder: RunFolder) -> BakeoffResult:
     return result
 
 
-BAKEOFF = Study("bakeoff", None, BakeoffResult, report="lab.reports.legacy:Legacy", complete=_with_distances)
+BAKEOFF = Study(
+    "bakeoff",
+    BakeoffSettings,
+    BakeoffResult,
+    report="lab.reports.geometry.bakeoff:bakeoff_report",
+    # The bake-off writes its own tables, because a new measured matrix changes only cells.csv.
+    files=[DISTANCES_FILE, "distances.csv", "collinearity.csv", "elicitation.csv", "cells.csv"],
+    complete=_with_distances,
+)

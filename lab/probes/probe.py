@@ -14,63 +14,127 @@ from lab.hooks.chat.inputs import Input
 from lab.hooks.direction import Direction, Provenance
 from lab.hooks.model import Model, require_model
 from lab.hooks.storage.tensor_files import read_tensors, write_tensors
+from lab.probes.records import PROBES_FILE
 
-PROBES = "probes.safetensors"
 
+class _StoredProbe(BaseModel):
+    """What a file says of one probe, beside its weights."""
 
-class _Entry(BaseModel):
     layer: int
     bias: float
     about: Provenance
 
 
-class _Index(BaseModel):
-    cells: dict[str, _Entry] = Field(min_length=1)
-    """The first is the default."""
+class _FileIndex(BaseModel):
+    cells: dict[str, _StoredProbe] = Field(min_length=1)
+    """The first probe is the file's default."""
 
 
 @dataclass(frozen=True)
 class Probe:
-    """The log-odds of the positive label are `activation @ direction[layer] + bias`."""
+    """A linear classifier of activations. The positive label's log-odds are `activation @ direction[layer] + bias`.
+
+    Args:
+        direction: The weights, as a direction with one layer.
+        bias: The intercept.
+
+    Example:
+        probe = lab.probe(model, chats, labels).probe()
+    """
 
     direction: Direction
     bias: float
 
     def score(self, model: Model, chats: Sequence[Input]) -> Tensor:
-        """The probability of the positive label, for each chat."""
+        """Run the model on each chat, and apply the probe at the layer and read point where it was fitted.
+
+        Args:
+            model: The model on which the probe was fitted.
+            chats: The chats to classify.
+
+        Returns:
+            The probability of the positive label, as [chats].
+
+        Example:
+            probe.score(model, lab.read_chats("chats.jsonl"))
+        """
         self.direction.check(require_model(model))
-        if self.direction.about.at is None:
+        read_point = self.direction.about.at
+        if read_point is None:
             raise InputError("this probe's read point is not known; capture there, and use score_activations")
-        return self.score_activations(model.capture(chats, list(self.direction), self.direction.about.at))
+        return self.score_activations(model.capture(chats, list(self.direction), read_point))
 
     def score_activations(self, activations: Any) -> Tensor:
-        """The same for activations [..., width], or for a capture that holds the probe's layer."""
+        """Apply the probe to activations that you already have.
+
+        Args:
+            activations: A tensor or an array [..., width], or a capture that holds the probe's layer.
+
+        Returns:
+            The probability of the positive label for each activation.
+
+        Example:
+            probe.score_activations(model.capture(chats, layers=[12], at="mean_response"))
+        """
+        # `project` uses the unit vector, so the length of the weights is put back.
         length = self.direction[self.direction.layer()].norm()
         return torch.sigmoid(self.direction.project(activations).double() * length + self.bias)
 
     def save(self, path: str | Path) -> Path:
+        """Write the probe to a safetensors file.
+
+        Args:
+            path: The file to write.
+
+        Returns:
+            The path of the file.
+
+        Example:
+            probe.save("truth.safetensors")
+        """
         return save_probes(path, {"probe": self})
 
     @classmethod
     def load(cls, path: str | Path, cell: str | None = None) -> "Probe":
-        """From a saved file or a run folder. A run's default is its winner; `cell` is like `mean_response/14/lda`."""
+        """Read a probe from a file or from a run of `lab probe`.
+
+        Args:
+            path: A file that `save` wrote, or a run folder.
+            cell: The run's read point, layer and readout, such as "mean_response/14/lda". The default is its best.
+
+        Returns:
+            The probe.
+
+        Example:
+            lab.Probe.load("runs/probe")
+        """
         probes = load_probes(path)
+        default = next(iter(probes))
         if cell is not None and cell not in probes:
-            raise InputError(f"{path} has no probe for {cell!r}; its cells are named like {next(iter(probes))}")
-        return probes[cell or next(iter(probes))]
+            raise InputError(f"{path} has no probe for {cell!r}; its cells are named like {default}")
+        return probes[cell or default]
 
 
 def save_probes(path: str | Path, probes: Mapping[str, Probe]) -> Path:
-    cells = {
-        name: _Entry(layer=p.direction.layer(), bias=p.bias, about=p.direction.about) for name, p in probes.items()
-    }
-    tensors = {name: probes[name].direction[entry.layer] for name, entry in cells.items()}
-    return write_tensors(path, "probe", tensors, _Index(cells=cells))
+    """Write several probes to one file. The first becomes its default."""
+    cells = {}
+    weights = {}
+    for name, probe in probes.items():
+        layer = probe.direction.layer()
+        cells[name] = _StoredProbe(layer=layer, bias=probe.bias, about=probe.direction.about)
+        weights[name] = probe.direction[layer]
+    return write_tensors(path, "probe", weights, _FileIndex(cells=cells))
 
 
 def load_probes(path: str | Path) -> dict[str, Probe]:
+    """Read all the probes of a file or a run folder, by name."""
     file = Path(path).expanduser()
-    tensors, index = read_tensors(file / PROBES if file.is_dir() else file, "probe", _Index)
-    if index.cells.keys() - tensors.keys():
+    if file.is_dir():
+        file /= PROBES_FILE
+    weights, index = read_tensors(file, "probe", _FileIndex)
+    if index.cells.keys() - weights.keys():
         raise InputError(f"{path} is damaged: a probe's weights are missing")
-    return {name: Probe(Direction({e.layer: tensors[name]}, e.about), e.bias) for name, e in index.cells.items()}
+    return {
+        name: Probe(Direction({stored.layer: weights[name]}, stored.about), stored.bias)
+        for name, stored in index.cells.items()
+    }

@@ -1,7 +1,7 @@
 """The kind of run that this package writes."""
 
-from lab.probes.records import ProbeResult
-from lab.runs.folder import RunFolder
+from lab.probes.records import PROBES_FILE, ProbeResult, ProbeSettings
+from lab.runs.folder import DIRECTION, RunFolder
 from lab.runs.study import Study
 
 
@@ -12,4 +12,12 @@ def _with_probes(result: ProbeResult, folder: RunFolder) -> ProbeResult:
     return result
 
 
-PROBE = Study("probe", None, ProbeResult, report="lab.reports.legacy:Legacy", complete=_with_probes)
+PROBE = Study(
+    "probe",
+    ProbeSettings,
+    ProbeResult,
+    report="lab.reports.probes.suite:probe_report",
+    files=[PROBES_FILE, DIRECTION],
+    tables=["cells"],
+    complete=_with_probes,
+)

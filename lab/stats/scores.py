@@ -11,6 +11,8 @@ from lab.stats.margins import margins_of
 from lab.stats.paired import bonett_price
 from lab.stats.rates import spread, wilson_on_clusters
 
+SIGNIFICANCE_LEVEL = 0.05
+"""A report calls a result significant if its p-value is at most this."""
 # A permuted statistic that falls short of the observed one by less than this is a tie that rounding broke.
 _ROUNDING = 1e-9
 

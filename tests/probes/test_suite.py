@@ -5,8 +5,8 @@ from scipy.stats import norm
 from sklearn.metrics import roc_auc_score, roc_curve
 
 import lab
-from lab.probes.controls import recall
-from lab.probes.folds import Design
+from lab.probes.folds import FoldPlan
+from lab.probes.recall import recall
 from lab.probes.records import layers_at_tenths
 from lab.stats.auroc import aurocs
 from tests.hooks import watch
@@ -67,12 +67,12 @@ def test_under_the_null_the_nested_estimate_is_chance_and_p_is_rarely_small(leve
 def test_folds_and_shuffles_respect_groups_and_pairs():
     groups = np.arange(90) // 3
     labels = np.where(groups < 20, groups % 2, np.arange(90) % 3 == 0)
-    design = Design(labels, groups, [None] * 2 + ["across"] * 2 + [None] * 86)
+    design = FoldPlan(labels, groups, [None] * 2 + ["across"] * 2 + [None] * 86)
     assert design.folds[0] == design.folds[5]
     shuffles = design.shuffled(50)[:, 6:].reshape(50, 28, 3)
     assert (design.folds.reshape(30, 3).std(1) == 0).all()
     assert shuffles.std(0).min() > 0.25 and (design.shuffled(50)[:, 2:4].sum(1) == 1).all()
-    plain = Design(labels, groups)
+    plain = FoldPlan(labels, groups)
     for fold in range(5):
         counts = np.vstack([labels, plain.shuffled(20)])[:, plain.folds == fold].reshape(21, -1, 3).sum(2)
         assert (np.sort(counts) == np.sort(counts[0])).all()
@@ -99,8 +99,8 @@ def test_auroc_and_recall_are_scikit_learns():
     scores = (np.random.default_rng(0).normal(size=700) + 2 * labels).round(1)
     assert aurocs(scores, labels, np.zeros(700, int)) == pytest.approx(roc_auc_score(labels, scores))
     false, true, _ = roc_curve(labels, scores, drop_intermediate=False)
-    assert recall(scores, Design(labels)).rate == pytest.approx(true[false <= 0.01].max())
-    assert recall(scores[:100], Design(labels[:100])) is None
+    assert recall(scores, FoldPlan(labels)).rate == pytest.approx(true[false <= 0.01].max())
+    assert recall(scores[:100], FoldPlan(labels[:100])) is None
 
 
 def test_the_depths_are_tenths_of_the_blocks():

@@ -7,11 +7,11 @@ from typer import Option
 
 import lab
 from lab.cli import options
+from lab.cli.flags import FlagsOf
 from lab.cli.loading import Loading
-from lab.cli.options import setting
 from lab.cli.running import finish, progress_bars
 from lab.errors import validated
-from lab.probes.folds import Design
+from lab.probes.folds import FoldPlan
 from lab.probes.records import ProbeSettings
 
 
@@ -19,33 +19,45 @@ def probe(
     model: options.ModelName,
     data: Annotated[
         Path,
-        Option(metavar="FILE", help="Rows of messages (or prompt and response), label, and perhaps group and pair."),
+        Option(
+            metavar="FILE",
+            help="Each record has messages (or a prompt and a response) and a label. It may have a group and a pair.",
+        ),
     ],
     out: options.Out,
     column: options.Column = None,
-    at: Annotated[str | None, Option(help="Read points, separated by commas.", rich_help_panel="Sizes")] = None,
+    at: Annotated[
+        str | None,
+        Option(
+            metavar="A,B,...",
+            help="Read the activations at these points. Default: last_prompt,mean_response,last_response.",
+            rich_help_panel="Settings",
+        ),
+    ] = None,
     layers: options.Layers = None,
-    readouts: Annotated[str | None, setting(ProbeSettings, "readouts")] = None,
-    components: Annotated[int | None, setting(ProbeSettings, "components")] = None,
-    permutations: Annotated[int | None, setting(ProbeSettings, "permutations")] = None,
-    seed: options.Seed = 0,
     *,
+    settings: Annotated[dict[str, Any], FlagsOf(ProbeSettings)],
     loading: Loading,
 ) -> None:
-    """Fit 135 linear probes from one pass, and say what the best of them is really worth."""
-    settings: dict[str, Any] = {
-        "readouts": options.words(readouts),
-        "components": components,
-        "permutations": permutations,
-        "seed": seed,
-    }
+    """Test whether a linear probe can read a label from the activations."""
+    # Bad settings and bad labels are refused before the model loads.
     validated(ProbeSettings, settings)
-    rows, wanted = lab.read_labelled(data, column), options.layer_numbers(layers)
-    Design(rows.labels, rows.groups, rows.pairs)
+    examples = lab.read_labelled(data, column)
+    requested_layers = options.layer_numbers(layers)
+    FoldPlan(examples.labels, examples.groups, examples.pairs)
+
     loaded = loading.model(model)
-    settings |= {"at": options.words(at), "layers": options.resolved(wanted, loaded.n_layers)}
     with progress_bars() as progress:
         lab.probe(
-            loaded, rows.chats, rows.labels, out, groups=rows.groups, pairs=rows.pairs, progress=progress, **settings
+            loaded,
+            examples.chats,
+            examples.labels,
+            out,
+            groups=examples.groups,
+            pairs=examples.pairs,
+            at=options.words(at),
+            layers=options.resolved(requested_layers, loaded.n_layers),
+            progress=progress,
+            **settings,
         )
     finish(out)
