@@ -76,9 +76,8 @@ def bakeoff(
     def compute(folder: RunFolder) -> BakeoffResult:
         # The distances do not depend on the measured matrix, so a finished run is only scored again.
         if not (folder.is_finished and judges_repeat):
-            _store_distances(
-                _measure(model, conditions, distinct_questions, layer_numbers, settings, folder, progress), folder
-            )
+            unscored = _measure(model, conditions, distinct_questions, layer_numbers, settings, folder, progress)
+            _store_distances(unscored, folder)
         result: BakeoffResult = BAKEOFF.read(folder)
         if matrix is not None:
             result.scoring = score(result.distances, *matrix, settings.permutations, settings.seed)

@@ -142,7 +142,7 @@ def _read_demonstrations(fields: Fields) -> list[Chat]:
     records = [] if is_blank(cell) else decoded(cell, "'demonstrations'")
     if isinstance(records, list):
         try:
-            chats = list(map(ChatReader().chat, records))
+            chats: list[Chat] = list(map(ChatReader().chat, records))
         except UnusableRecord as error:  # Otherwise the whole condition would be left out.
             raise InputError(f"in 'demonstrations', {error}") from None
         if all(map(ends_in_reply, chats)):

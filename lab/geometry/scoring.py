@@ -122,10 +122,10 @@ def score(
     if permutations < 1:
         raise InputError("permutations must be at least 1")
     matrices = np.stack(arrays)
-    is_complete = np.isfinite(matrices[:, pairs.off_diagonal]).all(1)
+    is_complete = np.array([np.isfinite(matrix[pairs.off_diagonal]).all() for matrix in matrices])
     varies = pairs.residuals(np.nan_to_num(pairs.select(matrices))).any(1)
-    scorable = np.flatnonzero(is_complete & varies)
-    if not len(scorable):
+    scorable = np.flatnonzero(is_complete & varies).tolist()
+    if not scorable:
         raise InputError("no distance varies from pair to pair and is defined for all, so none can be scored")
 
     values = pairs.select(matrices[scorable])

@@ -181,7 +181,7 @@ READOUTS: dict[str, Callable[[TrainingSet], Floats]] = {
 
 
 def _groups_by_size(groups: Ints) -> Iterator[Ints]:
-    """For each size that a group has, yield the examples' indices in the groups of that size, as [groups, size]."""
+    """Yield the examples' indices as [groups, size], once for each size that a group has."""
     by_group = np.argsort(groups, kind="stable")
     sizes = np.bincount(groups)[groups[by_group]]
     for size in np.unique(sizes):

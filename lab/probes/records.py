@@ -64,7 +64,7 @@ class ProbeCell(ProbeLocation):
 
 
 class BestProbe(ProbeLocation):
-    """The best cell on all examples, with the nested AUROC: that of choosing a cell and testing it on other examples."""
+    """The best cell on all examples. The AUROC is nested: each fold is scored by the best cell of the other folds."""
 
     auroc: float
     low: float

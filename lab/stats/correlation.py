@@ -21,7 +21,7 @@ def partial_spearman(values: Floats, target: Floats, covariate: Floats | None = 
 
 
 def rank_residuals(ranks: Floats, covariate: Floats | None = None) -> Floats:
-    """Regress ranks [..., items] on the covariate's ranks, and scale what is left to length 1, or to 0 if nothing is.
+    """Remove what the covariate's ranks explain of ranks [..., items], and scale the rest to length 1, or 0.
 
     The dot product of two such residuals is their partial Spearman correlation.
     """

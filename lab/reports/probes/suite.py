@@ -69,21 +69,23 @@ def draw_aurocs(result: ProbeResult) -> Figure:
 
 
 def _top_cells(result: ProbeResult) -> Table:
-    order = {
-        cell.cell: (-cell.auroc.value, cell.log_loss.value) for cell in result.cells if cell.auroc and cell.log_loss
-    }
-    ranked = sorted((cell for cell in result.cells if cell.cell in order), key=lambda cell: order[cell.cell])
-    rows = [
-        [cell.cell, *map(with_interval, (cell.auroc, cell.log_loss, cell.recall, cell.selectivity))]
-        for cell in ranked[:_TABLE_ROWS]
-    ]
-    return Table(
-        ["Best cells", "AUROC", "Log loss", "Recall", "Selectivity"],
-        rows,
-        "These cells were chosen for their high AUROC, so their figures are too good. Recall is the share of positive "
-        "examples that the probe catches at 1% false positives. Selectivity is the AUROC minus its mean under shuffled "
-        "labels. Brackets are 95% intervals over groups.",
+    scored = [(cell, cell.auroc, cell.log_loss) for cell in result.cells if cell.auroc and cell.log_loss]
+    scored.sort(key=lambda item: (-item[1].value, item[2].value))
+    columns = ["Best cells", "AUROC", "Log loss", "Selectivity"]
+    caption = (
+        "These cells were chosen for their high AUROC, so their figures are too good. Brackets are 95% intervals over "
+        "groups. Selectivity is the AUROC minus its mean under shuffled labels."
     )
+    if any(cell.recall for cell in result.cells):
+        columns.append("Recall")
+        caption += " Recall is the share of positive examples that the probe catches at 1% false positives."
+    rows = []
+    for cell, auroc, log_loss in scored[:_TABLE_ROWS]:
+        row = [cell.cell, with_interval(auroc), with_interval(log_loss), with_interval(cell.selectivity)]
+        if cell.recall:
+            row.append(with_interval(cell.recall))
+        rows.append(row)
+    return Table(columns, rows, caption)
 
 
 def _explain_headline(result: ProbeResult) -> list[str]:
