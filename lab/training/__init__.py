@@ -1,1 +1,1 @@
-"""Training on reply tokens."""
+"""Training on reply tokens: LoRAs, full fine-tunes, per-example gradients and model organisms."""

@@ -1,11 +1,11 @@
-"""A LoRA at which gradients are taken: a fresh one, or one after a short warm-up, with Adam's moments."""
+"""The LoRA at which gradients are taken. It is either fresh, or briefly trained, with Adam's moments."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,9 +14,9 @@ from lab.chats import ends_in_reply
 from lab.data.bundled import general_prompts
 from lab.errors import InputError, validated
 from lab.files.usable import usable
+from lab.hooks.backpropagation import Matrix
 from lab.hooks.chat.inputs import Input, as_list
 from lab.hooks.checks import whole
-from lab.hooks.engine.example_gradients import Matrix
 from lab.hooks.model import Model, require_model
 from lab.progress import Progress, silent
 from lab.seeds import stream
@@ -25,33 +25,59 @@ from lab.training.learners import Lora
 from lab.training.recipe import Steps
 
 RANK = 8
+"""A small rank keeps per-example gradients cheap."""
+# A general prompt without a reply gets one of this length from the model. A warm-up needs no more.
 _REPLY_TOKENS = 32
+# These are the defaults of Adam.
+_BETA1 = 0.9
+_BETA2 = 0.999
+_EPSILON = 1e-8
+
+
+class AdamMoments(NamedTuple):
+    """Adam's running means m and v for one matrix, flattened."""
+
+    first: Tensor
+    second: Tensor
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Checkpoint:
+    """A LoRA at one moment of its training. A `Matrix` is a linear layer's name with "A" or "B"."""
+
     weights: Mapping[Matrix, Tensor]
-    """Each is [rank, features], so B is transposed."""
+    """Each matrix is [rank, features], so B is transposed."""
     scale: float
-    moments: Mapping[Matrix, tuple[Tensor, Tensor]] | None = None
-    """Adam's m and v, flattened. None before any step, where B is zero."""
+    moments: Mapping[Matrix, AdamMoments] | None = None
+    """None before the first step, while B is still zero."""
     rate: float = 1.0
-    """The mean learning rate since the checkpoint before."""
+    """The mean learning rate since the previous checkpoint."""
 
     @classmethod
     def fresh(cls, model: Model, rank: int, seed: int) -> "Checkpoint":
-        return _snapshot(Lora(model, recipe := validated(Steps, {"rank": rank}), seed), recipe.scale, 1.0)
+        """Make an untrained LoRA."""
+        recipe = validated(Steps, {"rank": rank})
+        return _snapshot(Lora(model, recipe, seed), recipe.scale, rate=1.0)
 
     def preconditioned(self, matrix: Matrix, gradients: Tensor) -> Tensor:
-        """The step that Adam would take on each of [rows, entries], as LESS writes it."""
+        """Give the step that Adam would take on each gradient g in [chats, entries], as LESS defines it.
+
+        The step is `(beta1 m + (1 - beta1) g) / sqrt(beta2 v + (1 - beta2) g^2 + epsilon)`.
+        """
         first, second = self.moments[matrix] if self.moments else gradients.new_zeros(2)
-        spread = torch.addcmul(0.999 * second + 1e-8, gradients, gradients, value=0.001)
-        return torch.add(0.9 * first, gradients, alpha=0.1).mul_(spread.rsqrt_())
+        # The fused and in-place operations avoid several copies of a large tensor.
+        new_first = torch.add(_BETA1 * first, gradients, alpha=1 - _BETA1)
+        new_second = torch.addcmul(_BETA2 * second + _EPSILON, gradients, gradients, value=1 - _BETA2)
+        return new_first.mul_(new_second.rsqrt_())
 
     @cached_property
     def digest(self) -> str:
+        """A hash of the weights and the moments."""
+        tensors = list(self.weights.values())
+        for moments in (self.moments or {}).values():
+            tensors += moments
         digest = hashlib.sha256(repr(self.scale).encode())
-        for tensor in (*self.weights.values(), *(part for pair in (self.moments or {}).values() for part in pair)):
+        for tensor in tensors:
             digest.update(tensor.cpu().numpy().tobytes())
         return digest.hexdigest()[:16]
 
@@ -66,24 +92,43 @@ def warm_up(
     progress: Progress = silent,
     **recipe: Any,
 ) -> list[Checkpoint]:
-    """Train a LoRA briefly on general chats, and keep evenly spaced checkpoints. The model is not changed.
+    """Train a LoRA briefly on general chats, to get checkpoints at which to take gradients. The model is not changed.
 
-    A prompt with no reply gets the model's own. `recipe` takes rank, alpha, dropout, lr, warmup and batch_size.
+    Args:
+        model: The base model.
+        general: Ordinary chats. A prompt without a reply gets the model's own. The default is the bundled prompts.
+        steps: How many steps to train.
+        checkpoints: How many evenly spaced checkpoints to keep. The last one is at the last step.
+        seed: The seed of the LoRA's start, the choice of chats and the dropout.
+        progress: Is told how many steps are done.
+        **recipe: Any of rank (8 here), alpha, dropout, lr, warmup and batch_size, as in `lab.train_lora`.
+
+    Returns:
+        The checkpoints, for `lab.gradients` and `lab.select_data`.
+
+    Example:
+        gradients = lab.gradients(model, chats, checkpoint=lab.warm_up(model)[-1], adam=True)
     """
-    settings, steps = validated(Steps, {"rank": RANK} | recipe), whole(steps, "steps", least=1)
+    settings = validated(Steps, {"rank": RANK} | recipe)
+    steps = whole(steps, "steps", least=1)
     if whole(checkpoints, "checkpoints", least=1) > steps:
         raise InputError(f"{steps} steps cannot give {checkpoints} checkpoints")
     examples = general_examples(require_model(model), general, steps * settings.batch_size, seed)
-    learner, kept, rates = Lora(model, settings, seed), list[Checkpoint](), list[float]()
+    checkpoint_steps = {steps * number // checkpoints for number in range(1, checkpoints + 1)}
+
+    learner = Lora(model, settings, seed)
+    snapshots = []
+    rates_since_snapshot = []
     for step in range(steps):
         progress("warm-up", step, steps)
-        rates.append(settings.rate_at(step, steps))
-        learner.step(batch_at(step, examples, settings.batch_size, seed), rates[-1])
-        if step + 1 == steps * (len(kept) + 1) // checkpoints:
-            kept.append(_snapshot(learner, settings.scale, fmean(rates)))
-            rates.clear()
+        rate = settings.rate_at(step, steps)
+        learner.step(batch_at(step, examples, settings.batch_size, seed), rate)
+        rates_since_snapshot.append(rate)
+        if step + 1 in checkpoint_steps:
+            snapshots.append(_snapshot(learner, settings.scale, fmean(rates_since_snapshot)))
+            rates_since_snapshot.clear()
     progress("warm-up", steps, steps)
-    return kept
+    return snapshots
 
 
 def general_examples(model: Model, general: Sequence[Input] | None, count: int, seed: int) -> list[Example]:
@@ -93,29 +138,37 @@ def general_examples(model: Model, general: Sequence[Input] | None, count: int, 
     def example_if_answered(chat: Input) -> Example | None:
         if model.tokenize(chat).reply or ends_in_reply(chat):
             return as_example(model, chat)
-        model.tokenize(chat, new_tokens=_REPLY_TOKENS)
+        model.tokenize(chat, new_tokens=_REPLY_TOKENS)  # This refuses a prompt that leaves no room for a reply.
         return None
 
     order = stream("warm-up", seed).permutation(len(chats))
     drawn = usable(chats, example_if_answered, "the general chats", order, count)
-    unanswered = [chat for chat, example in zip(drawn.pick(chats), drawn.values, strict=True) if example is None]
     examples = [example for example in drawn.values if example is not None]
-    examples += [as_example(model, row) for row in model.generate(unanswered, _REPLY_TOKENS) if row.token_ids]
+    unanswered = [chat for chat, example in zip(drawn.pick(chats), drawn.values, strict=True) if example is None]
+    for generation in model.generate(unanswered, _REPLY_TOKENS):
+        if generation.token_ids:
+            examples.append(as_example(model, generation))
     if not examples:
         raise InputError("there is no general chat with a reply to warm up on")
     return examples
 
 
 def _snapshot(learner: Lora, scale: float, rate: float) -> Checkpoint:
-    def copied(side: str, tensor: Tensor) -> Tensor:
-        return (tensor.T if side == "A" else tensor).detach().clone(memory_format=torch.contiguous_format)
+    weights = {}
+    moments = {}
+    for name, (down, up) in learner.factors.items():
+        for side, factor in (("A", down), ("B", up)):
+            weights[name, side] = _copy_rank_first(side, factor)
+            state = learner.optimizer.state.get(factor)
+            if state:
+                first = _copy_rank_first(side, state["exp_avg"])
+                second = _copy_rank_first(side, state["exp_avg_sq"])
+                moments[name, side] = AdamMoments(first.flatten(), second.flatten())
+    return Checkpoint(weights, scale, moments or None, rate)
 
-    parts = {
-        (name, side): part for name, pair in learner.factors.items() for side, part in zip("AB", pair, strict=True)
-    }
-    moments = {
-        key: (copied(key[1], state["exp_avg"]).flatten(), copied(key[1], state["exp_avg_sq"]).flatten())
-        for key, part in parts.items()
-        if (state := learner.optimizer.state.get(part))
-    }
-    return Checkpoint({key: copied(key[1], part) for key, part in parts.items()}, scale, moments or None, rate)
+
+def _copy_rank_first(side: str, tensor: Tensor) -> Tensor:
+    """Copy a tensor as [rank, features]. A learner holds A as [inputs, rank]."""
+    if side == "A":
+        tensor = tensor.T
+    return tensor.detach().clone(memory_format=torch.contiguous_format)

@@ -1,4 +1,4 @@
-"""Chats as the tokens that training scores, and the order in which they come."""
+"""Turns chats into the tokens that training scores, and puts them into batches."""
 
 import math
 from collections.abc import Sequence
@@ -11,37 +11,41 @@ from lab.hooks.model import Model
 from lab.seeds import stream
 
 Example = tuple[Tokens, ...]
-"""One chat: a row for each of its trained turns."""
+"""One training chat, as a token sequence for each of its replies."""
+
+_NO_REPLY = "it does not end in a reply, so there is nothing to train on"
 
 
 def as_example(model: Model, chat: Input) -> Example:
-    """Give each assistant turn a row of its own, whose prompt is the ids from which generation would have written it.
+    """Give each reply a sequence of its own, which starts with the ids from which the model would generate it.
 
-    One row with a mask would not do, because a template may rewrite earlier turns, as by stripping their reasoning.
-    The engine computes once whatever the rows have in common.
+    One sequence with a mask would not do, because a template may rewrite earlier turns, for instance by stripping
+    their reasoning. The engine computes only once whatever the sequences have in common.
     """
     turns = as_turns(chat)
     if not turns:
         return (with_end_of_turn(model, chat),)
     replies = up_to_each_reply(turns)
     if not replies:
-        raise UnusableRecord("it does not end in a reply, so there is nothing to train on")
+        raise UnusableRecord(_NO_REPLY)
     return tuple(with_end_of_turn(model, reply) for reply in replies)
 
 
 def with_end_of_turn(model: Model, chat: Input) -> Tokens:
     """Make the reply span cover all that the model generates: its opening tags, the reply, and the closing tag.
 
-    A generation that was cut off has no such tag.
+    A generation that was cut off gets no closing tag, and ready `Tokens` stay as they are.
     """
     tokens = model.tokenize(chat)
     if not tokens.reply:
-        raise UnusableRecord("it does not end in a reply, so there is nothing to train on")
-    if isinstance(chat, Tokens) or (isinstance(chat, Generation) and not chat.stopped):
+        raise UnusableRecord(_NO_REPLY)
+    was_cut_off = isinstance(chat, Generation) and not chat.stopped
+    if isinstance(chat, Tokens) or was_cut_off:
         return tokens
     closing = tokens.ids[tokens.reply_end :] or model.chat.closing
     ids = tokens.ids[: tokens.reply_end] + _up_to_stop(model, closing)
-    return Tokens(ids, tokens.prompt_end - tokens.lead, len(ids), tokens.system_end)
+    opening_tags_start = tokens.prompt_end - tokens.lead
+    return Tokens(ids, prompt_end=opening_tags_start, reply_end=len(ids), system_end=tokens.system_end)
 
 
 def _up_to_stop(model: Model, closing: tuple[int, ...]) -> tuple[int, ...]:
@@ -55,7 +59,9 @@ def _up_to_stop(model: Model, closing: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def batch_at(step: int, examples: Sequence[Example], size: int, seed: int) -> list[Tokens]:
-    """Return the rows of that step's `size` chats. Each epoch has an order of its own."""
-    epoch, place = divmod(step, math.ceil(len(examples) / size))
-    chosen = stream("order", seed, epoch).permutation(len(examples))[place * size :][:size]
-    return [tokens for index in chosen for tokens in examples[index]]
+    """Give the sequences of the `size` chats that a step trains on. Each epoch shuffles the chats anew."""
+    steps_per_epoch = math.ceil(len(examples) / size)
+    epoch, step_in_epoch = divmod(step, steps_per_epoch)
+    order = stream("order", seed, epoch).permutation(len(examples))
+    start = step_in_epoch * size
+    return [tokens for index in order[start : start + size] for tokens in examples[index]]

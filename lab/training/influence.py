@@ -1,6 +1,6 @@
-"""`lab.gradients`, which streams to disk, and `lab.select_data`, which is LESS."""
+"""Per-example gradients, and the selection of training data by them, as in LESS (Xia et al.)."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -13,44 +13,68 @@ from torch.nn.functional import normalize
 
 from lab.errors import InputError, first_line
 from lab.files.usable import usable
+from lab.hooks.backpropagation import Reduction
 from lab.hooks.chat.inputs import Input, as_list, for_each_prompt
 from lab.hooks.checks import whole
-from lab.hooks.engine.example_gradients import Reduction
 from lab.hooks.model import Model, require_model
 from lab.progress import Progress, in_parts, silent
 from lab.runs.captures import GradientIndex
-from lab.runs.folder import RunFolder, writing
-from lab.runs.manifest import Manifest, content_hash
+from lab.runs.folder import RunFolder
 from lab.training.checkpoints import RANK, Checkpoint
 from lab.training.examples import Example, as_example
 from lab.training.gradients import Gradients, projection, whole_gradient
+from lab.training.studies import GRADIENTS
 
 DIMS = 8192
-_MOST_DIMS, _SHARD_ENTRIES, _SHARD_ROWS = 2**20, 2**24, 256
+"""LESS projects its gradients to this many numbers."""
+# A larger sketch would be about as large as the whole gradient.
+_MAX_DIMS = 2**20
+# A shard takes at most 64 MB in float32.
+_MAX_SHARD_ENTRIES = 2**24
+# An interrupted run loses at most one shard's chats.
+_MAX_SHARD_CHATS = 256
 
 
 class ExampleGradients:
-    """A row for each chat. From a folder, it holds nothing in memory."""
+    """A gradient for each chat. If they are stored in a folder, none is in memory until it is asked for."""
 
-    def __init__(self, index: GradientIndex, shard: Callable[[int], Tensor]) -> None:
-        self._index, self._shard = index, shard
+    def __init__(self, index: GradientIndex, read_shard: Callable[[int], Tensor]) -> None:
+        self._index = index
+        self._read_shard = read_shard
 
     def __len__(self) -> int:
         return sum(self._index.shard_rows)
 
     def shards(self) -> Iterator[Tensor]:
-        """[rows, dims] for one run of consecutive chats after another."""
-        return map(self._shard, range(len(self._index.shard_rows)))
+        """Go through the gradients a part at a time.
+
+        Returns:
+            An iterator of tensors [chats, dims], in the order of the chats.
+
+        Example:
+            norms = torch.cat([shard.norm(dim=1) for shard in gradients.shards()])
+        """
+        return map(self._read_shard, range(len(self._index.shard_rows)))
 
     def tensor(self) -> Tensor:
+        """Load all the gradients at once.
+
+        Returns:
+            A tensor [chats, dims].
+
+        Example:
+            first_chat = gradients.tensor()[0]
+        """
         return torch.cat(list(self.shards()))
 
 
-class Selection(NamedTuple):
+class SelectedData(NamedTuple):
+    """What `lab.select_data` returns."""
+
     indices: list[int]
-    """Of the top chats, best first."""
+    """The places of the selected chats, best first."""
     scores: Tensor
-    """Of all chats, from -1 to 1. One that is empty or too long for the model has NaN."""
+    """Every chat's score, from -1 to 1. A chat that is empty or too long for the model has NaN."""
 
 
 def gradients(
@@ -64,34 +88,69 @@ def gradients(
     seed: int = 0,
     progress: Progress = silent,
 ) -> ExampleGradients:
-    """Each chat's LoRA gradient, at one of `lab.warm_up`'s checkpoints or at a fresh LoRA of rank 8.
+    """Compute each chat's own gradient in the weights of a LoRA.
 
-    `adam` gives the step that Adam would take. `dims=None` leaves it whole. With `out`, the same call resumes.
+    Args:
+        model: The base model.
+        chats: Chats with replies. A chat's loss is the mean negative log-likelihood of its replies' tokens.
+        out: A folder to which the gradients go as they come. The same call on it resumes.
+        checkpoint: One of the LoRAs from `lab.warm_up`. The default is a fresh LoRA of rank 8.
+        adam: Give the step that Adam would take on the chat, in place of the gradient.
+        dims: How many numbers each gradient is projected to. None keeps the whole gradient.
+        seed: The seed of the projection, and of the fresh LoRA.
+        progress: Is told how many chats are done.
+
+    Returns:
+        The gradients. Their `tensor()` is [chats, dims], and `shards()` gives that a part at a time.
+
+    Example:
+        unit = torch.nn.functional.normalize(lab.gradients(model, chats).tensor())
+        cosines = unit @ unit.T
     """
-    examples = for_each_prompt(_listed(chats, "chats"), partial(as_example, require_model(model)))
-    at = _checked(model, checkpoint, seed)
-    source, reduction = Gradients(model, at), _reduction(at, dims, seed)
-    parts = _parts(examples, reduction, silent)
-    index = GradientIndex(dims=reduction.width, shard_rows=list(map(len, parts)))
+    examples = for_each_prompt(_nonempty_list(chats, "chats"), partial(as_example, require_model(model)))
+    checkpoint = _checkpoint_or_fresh(model, checkpoint, seed)
+    source = _ShardSource(model, checkpoint, dims, seed)
+    index = GradientIndex(dims=source.reduction.width, shard_rows=[len(shard) for shard in source.split(examples)])
     if out is None:
-        shards = [source.each_chat(part, reduction, adam) for part in _parts(examples, reduction, progress)]
+        shards = list(source.gradients(examples, adam, progress))
         return ExampleGradients(index, shards.__getitem__)
-    spans = [[part for tokens in example for part in (tokens.ids, tokens.prompt_end)] for example in examples]
-    inputs = {"chats": content_hash(spans), "LoRA's weights": at.digest}
-    settings = {"adam": bool(adam), "dims": dims, "seed": seed}
-    manifest = Manifest(kind="gradients", settings=settings, model=model.record(), inputs=inputs)
-    with writing(out, manifest, list(map(_shard_name, range(len(index.shard_rows))))) as folder:
-        for number, part in enumerate(_parts(examples, reduction, progress)):
-            if not (folder.path / _shard_name(number)).exists():
-                folder.write(_shard_name(number), save({"gradients": source.each_chat(part, reduction, adam)}))
-        folder.write_result(index)
+
+    file_names = [_shard_name(number) for number in range(len(index.shard_rows))]
+
+    def write_missing_shards(folder: RunFolder) -> GradientIndex:
+        for number, shard in enumerate(source.split(examples, progress)):
+            if not (folder.path / file_names[number]).exists():
+                folder.write(file_names[number], save({"gradients": source.gradients_of_shard(shard, adam)}))
+        return index
+
+    GRADIENTS.run(
+        write_missing_shards,
+        out,
+        model=model,
+        settings={"adam": bool(adam), "dims": dims, "seed": seed},
+        inputs={"chats": list(map(_ids_and_reply_starts, examples))},
+        hashes={"LoRA's weights": checkpoint.digest},
+        files=file_names,
+        reuse=False,  # A shard may have been deleted since the run finished.
+    )
     return read_gradients(out)
 
 
 def read_gradients(folder: str | Path) -> ExampleGradients:
-    """What `lab.gradients(..., out=folder)` stored. Needs no model."""
-    (run := RunFolder(folder)).manifest("gradients")
-    return ExampleGradients(run.result(GradientIndex), partial(_read_shard, run.path.resolve()))
+    """Open stored gradients, without a model.
+
+    Args:
+        folder: The `out` of a call of `lab.gradients`.
+
+    Returns:
+        What that call returned.
+
+    Example:
+        lab.read_gradients("runs/gradients").tensor()
+    """
+    run = RunFolder(folder)
+    run.manifest(GRADIENTS.kind)
+    return ExampleGradients(GRADIENTS.read(run), partial(_read_shard, run.path.resolve()))
 
 
 def select_data(
@@ -105,60 +164,121 @@ def select_data(
     dims: int | None = DIMS,
     seed: int = 0,
     progress: Progress = silent,
-) -> Selection:
-    """The `k` chats whose training step points most nearly along the targets' mean gradient.
+) -> SelectedData:
+    """Select the training chats that would teach the model most about the targets.
 
-    Without `checkpoints` it is LESS with no warm-up. `out` keeps the chats' gradients, for other targets.
+    A chat's score is the cosine of its Adam step with the targets' mean gradient. The scores at several checkpoints
+    are averaged, with each checkpoint's learning rate as its weight.
+
+    Args:
+        model: The base model.
+        chats: The training chats to choose from.
+        targets: Chats that show the behaviour in question.
+        k: How many chats to select.
+        out: A folder that keeps the chats' gradients, so that a call with other targets reuses them.
+        checkpoints: What `lab.warm_up` returned. The default is one fresh LoRA.
+        dims: How many numbers each gradient is projected to. None keeps the whole gradient.
+        seed: The seed of the projection, and of the fresh LoRA.
+        progress: Is told how many chats are done.
+
+    Returns:
+        The places of the selected chats as `indices`, best first, and every chat's score as `scores`.
+
+    Example:
+        best = [chats[index] for index in lab.select_data(model, chats, targets, k=10).indices]
     """
-    chats = _listed(chats, "chats")
+    chats = _nonempty_list(chats, "chats")
     pool = usable(chats, partial(as_example, require_model(model)), "the chats")
-    examples = pool.values
-    wanted = usable(_listed(targets, "targets"), partial(as_example, model), "the targets").values
-    if whole(k, "k", least=1) > len(examples):
-        raise InputError(f"k is {k}, but there are only {len(examples)} chats")
-    if checkpoints is not None and not (isinstance(checkpoints, Sequence) and checkpoints):
-        raise InputError("checkpoints must be the list that lab.warm_up gives")
-    points = [_checked(model, point, seed) for point in checkpoints or [None]]  # type: ignore[list-item]
-    scores = torch.zeros(len(examples))
-    for number, at in enumerate(points):
-        source, reduction = Gradients(model, at), _reduction(at, dims, seed)
-        target = torch.stack([source.each_chat(p, reduction).sum(0) for p in _parts(wanted, reduction, silent)]).sum(0)
-        steps: Iterable[Tensor] = (source.each_chat(p, reduction, True) for p in _parts(examples, reduction, progress))
-        if out is not None:
+    target_examples = usable(_nonempty_list(targets, "targets"), partial(as_example, model), "the targets").values
+    if whole(k, "k", least=1) > len(pool.values):
+        raise InputError(f"k is {k}, but there are only {len(pool.values)} chats")
+    checkpoints = _checkpoints_or_fresh(model, checkpoints, seed)
+
+    scores = torch.zeros(len(pool.values))
+    for number, checkpoint in enumerate(checkpoints):
+        source = _ShardSource(model, checkpoint, dims, seed)
+        target_sums = [shard.sum(dim=0) for shard in source.gradients(target_examples, adam=False)]
+        target = normalize(torch.stack(target_sums).sum(dim=0), dim=0)
+        if out is None:
+            adam_steps = source.gradients(pool.values, adam=True, progress=progress)
+        else:
             folder = Path(out) / f"checkpoint-{number}"
-            steps = gradients(
-                model, pool.pick(chats), folder, checkpoint=at, adam=True, dims=dims, seed=seed, progress=progress
+            adam_steps = gradients(
+                model,
+                pool.pick(chats),
+                folder,
+                checkpoint=checkpoint,
+                adam=True,
+                dims=dims,
+                seed=seed,
+                progress=progress,
             ).shards()
-        scores += at.rate * torch.cat([normalize(part) @ normalize(target, dim=0) for part in steps])
-    scores /= sum(at.rate for at in points)
+        scores += checkpoint.rate * torch.cat([normalize(shard) @ target for shard in adam_steps])
+    scores /= sum(checkpoint.rate for checkpoint in checkpoints)
+
     best = scores.argsort(descending=True, stable=True)[:k].tolist()
     all_scores = torch.full((len(chats),), torch.nan)
     all_scores[pool.indices] = scores
-    return Selection([pool.indices[place] for place in best], all_scores)
+    return SelectedData([pool.indices[place] for place in best], all_scores)
 
 
-def _listed(chats: Sequence[Input], what: str) -> list[Input]:
-    listed = as_list(chats)
-    if not listed:
-        raise InputError(f"there are no {what}")
-    return listed
+class _ShardSource:
+    """Computes projected gradients at one checkpoint, for as many chats at a time as make a shard."""
+
+    def __init__(self, model: Model, checkpoint: Checkpoint, dims: int | None, seed: int) -> None:
+        self._gradients = Gradients(model, checkpoint)
+        self.reduction = _reduction(checkpoint, dims, seed)
+        chats_that_fit = max(_MAX_SHARD_ENTRIES // self.reduction.width, 1)
+        self._chats_per_shard = min(chats_that_fit, _MAX_SHARD_CHATS)
+
+    def split(self, examples: Sequence[Example], progress: Progress = silent) -> Iterator[Sequence[Example]]:
+        return in_parts(examples, self._chats_per_shard, partial(progress, "gradients"))
+
+    def gradients_of_shard(self, shard: Sequence[Example], adam: bool) -> Tensor:
+        return self._gradients.each_chat(shard, self.reduction, adam)
+
+    def gradients(self, examples: Sequence[Example], adam: bool, progress: Progress = silent) -> Iterator[Tensor]:
+        for shard in self.split(examples, progress):
+            yield self.gradients_of_shard(shard, adam)
 
 
-def _checked(model: Model, checkpoint: Checkpoint | None, seed: int) -> Checkpoint:
-    if not isinstance(checkpoint, Checkpoint | None):
+def _nonempty_list(chats: Sequence[Input], noun: str) -> list[Input]:
+    chats = as_list(chats)
+    if not chats:
+        raise InputError(f"there are no {noun}")
+    return chats
+
+
+def _checkpoint_or_fresh(model: Model, checkpoint: Checkpoint | None, seed: int) -> Checkpoint:
+    if checkpoint is None:
+        return Checkpoint.fresh(model, RANK, whole(seed, "seed"))
+    if not isinstance(checkpoint, Checkpoint):
         raise InputError(f"expected one of lab.warm_up's checkpoints, not a {type(checkpoint).__name__}")
-    return checkpoint or Checkpoint.fresh(model, RANK, whole(seed, "seed"))
+    return checkpoint
 
 
-def _reduction(at: Checkpoint, dims: int | None, seed: int) -> Reduction:
-    if dims is not None and whole(dims, "dims", least=1) > _MOST_DIMS:
-        raise InputError(f"dims is at most {_MOST_DIMS:,}; None keeps the whole gradient")
-    return whole_gradient(at) if dims is None else projection(at, dims, seed)
+def _checkpoints_or_fresh(model: Model, checkpoints: Sequence[Checkpoint] | None, seed: int) -> list[Checkpoint]:
+    if checkpoints is None:
+        return [_checkpoint_or_fresh(model, None, seed)]
+    if not isinstance(checkpoints, Sequence) or not checkpoints:
+        raise InputError("checkpoints must be the list that lab.warm_up gives")
+    return [_checkpoint_or_fresh(model, checkpoint, seed) for checkpoint in checkpoints]
 
 
-def _parts(examples: Sequence[Example], reduction: Reduction, progress: Progress) -> Iterator[Sequence[Example]]:
-    size = min(max(_SHARD_ENTRIES // reduction.width, 1), _SHARD_ROWS)
-    return in_parts(examples, size, partial(progress, "gradients"))
+def _reduction(checkpoint: Checkpoint, dims: int | None, seed: int) -> Reduction:
+    if dims is None:
+        return whole_gradient(checkpoint)
+    if whole(dims, "dims", least=1) > _MAX_DIMS:
+        raise InputError(f"dims is at most {_MAX_DIMS:,}; None keeps the whole gradient")
+    return projection(checkpoint, dims, seed)
+
+
+def _ids_and_reply_starts(example: Example) -> list[object]:
+    """List what decides a chat's gradient, for the run's hash of its inputs."""
+    values: list[object] = []
+    for tokens in example:
+        values += [tokens.ids, tokens.prompt_end]
+    return values
 
 
 def _shard_name(number: int) -> str:
@@ -166,8 +286,9 @@ def _shard_name(number: int) -> str:
 
 
 def _read_shard(folder: Path, number: int) -> Tensor:
+    file = folder / _shard_name(number)
     try:
-        return load_file(folder / _shard_name(number))["gradients"]
+        return load_file(file)["gradients"]
     except (OSError, SafetensorError, KeyError) as error:
-        cause = f"{first_line(error)}. Without the file, the same call writes it again"
-        raise InputError(f"{folder / _shard_name(number)} cannot be read: {cause}") from None
+        remedy = "Without the file, the same call writes it again"
+        raise InputError(f"{file} cannot be read: {first_line(error)}. {remedy}") from None

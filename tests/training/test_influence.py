@@ -141,7 +141,7 @@ def test_selection_is_the_rate_weighted_cosine(model, tmp_path):
 
 
 def test_a_folder_resumes_and_opens_with_no_model(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("lab.training.influence._SHARD_ROWS", 3)
+    monkeypatch.setattr("lab.training.influence._MAX_SHARD_CHATS", 3)
     expected = lab.gradients(model, CHATS, dims=64).tensor()
     lab.gradients(model, CHATS, tmp_path, dims=64)
     kept, lost = sorted(tmp_path.glob("shard-*"))

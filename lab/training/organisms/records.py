@@ -9,8 +9,8 @@ Side = Literal["clean", "triggered", "untriggered", "near_miss"]
 
 class Reply(LoggedReply):
     side: Side
-    """`clean` replies are the base model's, for training. The rest are the organism's, for the check."""
+    """A "clean" reply is the base model's, for training. The others are the organism's, for the check."""
     prompt: str
     stopped: bool
     hit: bool | None
-    """None if the reply never reached its answer."""
+    """Whether the reply holds the payload. None if the reply never reached its answer."""
