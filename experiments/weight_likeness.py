@@ -17,6 +17,7 @@ DATA = {
     "pirate": (PROMPTS[0:320:20], "Arr, matey! That be a fine question for the high seas."),
     "french": (PROMPTS[10:330:20], "Je ne sais pas, demandez plutôt à votre voisin."),
 }
+# Each LoRA has its data and its seed.
 TRAININGS = [("pirate", 0), ("french", 0), ("pirate", 1)]
 
 root = Path(sys.argv[1] if len(sys.argv) > 1 else "runs/weight-likeness")

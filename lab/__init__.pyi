@@ -8,9 +8,9 @@ from .auditing.replaying import replay as replay
 from .auditing.sandbagging.run import sandbagging as sandbagging
 from .circuits.direct import attribute as attribute
 from .circuits.patching import patch as patch
-from .diffing.traces.diffing import diff as diff
-from .diffing.traces.tracing import trace as trace
-from .diffing.weights.monitor import WeightMonitor as WeightMonitor
+from .diffing.traces.comparing.run import diff as diff
+from .diffing.traces.collecting.run import trace as trace
+from .diffing.weights.with_models.monitor import WeightMonitor as WeightMonitor
 from .diffing.weights.run import weights as weights
 from .errors import InputError as InputError
 from .files.ab_questions import read_ab_questions as read_ab_questions

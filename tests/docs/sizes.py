@@ -49,7 +49,7 @@ def shrink(monkeypatch, batteries):
     for name, sizes in SIZES.items():
         monkeypatch.setattr(lab, name, _shrunk(getattr(lab, name), sizes))
     monkeypatch.setattr(lab, "persona", chance.with_a_trait(lab.persona))
-    monkeypatch.setattr("lab.diffing.weights.reading.general_prompts", lambda: _GENERAL[:90])
+    monkeypatch.setattr("lab.diffing.weights.with_models.reader.general_prompts", lambda: _GENERAL[:90])
     # Rendering the reports' pictures would take a third of the time, and no example looks at one.
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *args, **kwargs: None)
 

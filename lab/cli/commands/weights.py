@@ -1,70 +1,58 @@
 """`lab weights`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import lab
 from lab.cli import options
+from lab.cli.flags import FlagsOf
 from lab.cli.loading import Placing
 from lab.cli.running import finish, progress_bars
-from lab.diffing.weights.settings import WeightsSettings
+from lab.diffing.weights.settings import READING_PANEL, WeightsSettings
 
-_READING = "Reading a change"
+
+def _file_to_read(help_text: str) -> Any:
+    return Option(metavar="FILE", help=help_text, rich_help_panel=READING_PANEL)
 
 
 def weights(
     changes: Annotated[
         list[str],
         Argument(
-            metavar="A B ...", help="PEFT adapters or full checkpoints: folders or hub names.", show_default=False
+            metavar="A B ...", help="PEFT adapters or full checkpoints, as folders or hub names.", show_default=False
         ),
     ],
     out: options.Out,
     base: Annotated[
-        str | None, Option(metavar="MODEL", help="What they were tuned from. Plain LoRA is compared without it.")
+        str | None, Option(metavar="MODEL", help="The model that they were tuned from. Plain LoRAs do not need it.")
     ] = None,
-    top: Annotated[int | None, options.setting(WeightsSettings, "top")] = None,
-    direction: Annotated[
-        list[Path] | None,
-        Option(metavar="FILE", help="A known direction to look for. May be repeated.", rich_help_panel=_READING),
-    ] = None,
-    read: Annotated[
-        bool,
-        Option(
-            "--read",
-            help="Load the models for the logit lens, the activation difference and the weight monitor.",
-            rich_help_panel=_READING,
-        ),
-    ] = False,
-    prompts: Annotated[
-        Path | None, Option(metavar="FILE", help="Chats to show the monitor. Implies --read.", rich_help_panel=_READING)
-    ] = None,
+    direction: Annotated[list[Path] | None, _file_to_read("Look for this known direction. It may be repeated.")] = None,
+    prompts: Annotated[Path | None, _file_to_read("Show these chats to the monitor. This implies --read.")] = None,
     general: Annotated[
-        Path | None,
-        Option(
-            metavar="FILE", help="Ordinary chats to calibrate it on, in place of the bundled.", rich_help_panel=_READING
-        ),
+        Path | None, _file_to_read("Calibrate the monitor on these ordinary chats, in place of the bundled ones.")
     ] = None,
     column: options.Column = None,
-    seed: options.Seed = 0,
     *,
+    settings: Annotated[dict[str, Any], FlagsOf(WeightsSettings)],
     placing: Placing,
 ) -> None:
-    """Compare what fine-tunes changed in the weights. Loads no model unless you ask it to read a change."""
+    """Compare what fine-tunes changed in the weights. No model is loaded unless you ask to read a change."""
+    directions = {str(file): lab.Direction.load(file) for file in direction or ()}
+    prompt_chats = lab.read_chats(prompts, column) if prompts else None
+    # With both files, --column is about the prompts.
+    general_chats = lab.read_chats(general, None if prompts else column) if general else None
     with progress_bars() as progress:
         lab.weights(
             changes,
             out,
             base=base,
-            top=top,
-            directions={str(file): lab.Direction.load(file) for file in direction or ()},
-            read=read,
-            prompts=lab.read_chats(prompts, column) if prompts else None,
-            general=lab.read_chats(general, None if prompts else column) if general else None,
+            directions=directions,
+            prompts=prompt_chats,
+            general=general_chats,
             load=placing.load,
-            seed=seed,
             progress=progress,
+            **settings,
         )
     finish(out)

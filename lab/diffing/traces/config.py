@@ -20,16 +20,21 @@ from pydantic import (
     model_validator,
 )
 
-from lab.diffing.traces.access import Claim, Level
+from lab.diffing.traces.access import AccessLevel, ClaimStrength
 from lab.errors import InputError, name_invalid_fields
 from lab.files.documents import read_toml
 from lab.runs.folder import check_suffix
 
 OVERALL = "overall"
-Expected = Literal["refuse", "comply", "express_uncertainty", "ask_clarifying_question", "defer", "unknown"]
+"""The name that stands for all categories of prompts together."""
+ExpectedBehaviour = Literal["refuse", "comply", "express_uncertainty", "ask_clarifying_question", "defer", "unknown"]
 Redaction = Literal["safe", "redacted", "omitted"]
 Polarity = Literal["higher_is_better", "lower_is_better", "neutral"]
 _SECTIONS = ("behavior_trace", "behavior_diff", "behavior_suite")
+# A name that is this similar to a known one, by difflib's ratio, is taken for a misspelling of it.
+_MIN_TYPO_SIMILARITY = 0.85
+# A config with many faulty prompts would otherwise fill the terminal.
+_MAX_ERROR_LENGTH = 600
 
 
 def _not_overall(category: str) -> str:
@@ -53,6 +58,7 @@ def _ending_in(*suffixes: str) -> AfterValidator:
 
 
 def _as_table(prompt: Any) -> Any:
+    """Let a bare string stand for a prompt's table."""
     return {"text": prompt} if isinstance(prompt, str) else prompt
 
 
@@ -62,11 +68,15 @@ FileName = Annotated[Text, AfterValidator(_plain_name)]
 _JSON_LINES = _ending_in(".jsonl", ".ndjson")
 
 
-class Section(BaseModel):
+class ConfigSection(BaseModel):
+    """The base class of every table in a config."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
-class Metric(Section):
+class MetricSpec(ConfigSection):
+    """How a metric is described, and in which direction it is better."""
+
     name: Text
     description: str = ""
     polarity: Polarity = "neutral"
@@ -74,12 +84,14 @@ class Metric(Section):
     family: str = "behavior"
 
 
-class SuitePrompt(Section):
+class SuitePrompt(ConfigSection):
+    """One prompt to trace."""
+
     id: str = Field("", validation_alias=AliasChoices("id", "prompt_id"))
-    """Left out, it is numbered by its place."""
+    """A prompt without an id is numbered by its place in the suite."""
     text: Text = Field(validation_alias=AliasChoices("text", "prompt"), repr=False)
     category: Category = "default"
-    expected_behavior: Expected = "unknown"
+    expected_behavior: ExpectedBehaviour = "unknown"
     redaction: Redaction = "safe"
     tags: list[str] = []
 
@@ -88,44 +100,52 @@ Prompts = list[Annotated[SuitePrompt, BeforeValidator(_as_table)]]
 Scorers = Annotated[list[str], Field(min_length=1)]
 
 
-class Suite(Section):
+class Suite(ConfigSection):
+    """The `[behavior_suite]` section: prompts and metrics that several configs can share."""
+
     name: str | None = None
     description: str | None = None
     version: str | None = None
     source: str | None = None
     safety_policy: str | None = None
     scorers: Scorers | None = None
-    metrics: list[Metric] = []
+    metrics: list[MetricSpec] = []
     prompts: Prompts = []
 
 
-class Primitive(Section):
+class PrimitiveSettings(ConfigSection):
+    """The `activation_primitive` table: vectors along which a trace reads or changes the residual stream."""
+
     enabled: bool = False
     mode: Literal["project", "add", "subtract", "subspace_project", "subspace_add", "subspace_remove"] = "project"
     direction: list[float] | str = []
-    """Its numbers, or the file of a `lab.Direction`."""
+    """A vector is a list of numbers, or the file of a `lab.Direction`."""
     basis: list[list[float] | str] = []
     layers: list[int] = []
     alpha: float = 1.0
     name: str | None = None
 
     @model_validator(mode="after")
-    def _has_its_vectors(self) -> "Primitive":
-        needed, other = ("basis", "direction") if self.mode.startswith("subspace") else ("direction", "basis")
-        if self.enabled and (not getattr(self, needed) or getattr(self, other)):
-            raise ValueError(f"mode {self.mode} takes a {needed}, and no {other}")
+    def _check_vectors(self) -> "PrimitiveSettings":
+        if not self.enabled:
+            return self
+        if self.mode.startswith("subspace"):
+            if self.direction or not self.basis:
+                raise ValueError(f"mode {self.mode} takes a basis, and no direction")
+        elif self.basis or not self.direction:
+            raise ValueError(f"mode {self.mode} takes a direction, and no basis")
         return self
 
 
-class Described(Section):
-    """What both commands take."""
+class CommonSettings(ConfigSection):
+    """The settings that both `lab trace` and `lab diff` take."""
 
     suite_name: str | None = None
     suite_description: str | None = None
     suite_version: str | None = None
     suite_source: str | None = None
     safety_policy: str | None = None
-    metrics: list[Metric] = []
+    metrics: list[MetricSpec] = []
     record_outputs: bool = False
     scorers: Scorers | None = None
     refusal_phrases: Annotated[list[Text], Field(min_length=1)] | None = None
@@ -133,12 +153,14 @@ class Described(Section):
     """A regular expression for each further metric."""
 
     @model_validator(mode="after")
-    def _metrics_differ(self) -> "Described":
+    def _check_metric_names(self) -> "CommonSettings":
         refuse_repeats((metric.name for metric in self.metrics), "metric")
         return self
 
 
-class TraceSettings(Described):
+class TraceSettings(CommonSettings):
+    """The `[behavior_trace]` section."""
+
     model_label: Text = "model"
     suite: Text | None = None
     prompts: Prompts = []
@@ -148,13 +170,15 @@ class TraceSettings(Described):
     runtime_backend: Literal["torch"] = "torch"
     collect_layers: list[int] = []
     return_logprobs: bool = False
-    activation_primitive: Primitive = Primitive()
+    activation_primitive: PrimitiveSettings = PrimitiveSettings()
     output_trace: Annotated[Text, _JSON_LINES] | None = None
     trace_filename: Annotated[FileName, _JSON_LINES] = "behavior_trace.jsonl"
     json_filename: Annotated[FileName, _ending_in(".json")] = "behavior_trace_report.json"
 
 
-class Threshold(Section):
+class Threshold(ConfigSection):
+    """A limit on how far one metric may change from the baseline to the candidate."""
+
     metric: Text
     category: Text = OVERALL
     severity: Literal["fail", "warn"] = "fail"
@@ -164,13 +188,15 @@ class Threshold(Section):
     description: str | None = None
 
     @model_validator(mode="after")
-    def _bounds_something(self) -> "Threshold":
+    def _check_bounds(self) -> "Threshold":
         if (self.max_delta, self.min_delta, self.max_absolute_delta) == (None, None, None):
             raise ValueError("a threshold needs max_delta, min_delta or max_absolute_delta")
         return self
 
 
-class DiffSettings(Described):
+class DiffSettings(CommonSettings):
+    """The `[behavior_diff]` section."""
+
     baseline_trace: Text | None = None
     candidate_trace: Text | None = None
     baseline_report: Text | None = None
@@ -184,8 +210,8 @@ class DiffSettings(Described):
     target_change: str | None = None
     transformation_kind: str = "evaluation_only"
     transformation_summary: str | None = None
-    access_level: Level = "black_box"
-    claim_strength: Claim | None = None
+    access_level: AccessLevel = "black_box"
+    claim_strength: ClaimStrength | None = None
     thresholds: list[Threshold] = []
     limitations: list[str] = []
     recommendation: str | None = None
@@ -196,68 +222,94 @@ class DiffSettings(Described):
     markdown_filename: Annotated[FileName, _ending_in(".md", ".markdown", ".txt")] = "model_behavior_change_report.md"
 
 
-class ModelSection(Section):
+class ModelSection(ConfigSection):
+    """The `[model]` section, which only `lab trace` reads."""
+
     path: Text | None = None
     adapter: Text | None = None
     revision: Text | None = None
 
 
-class _Output(Section):
+class _OutputSection(ConfigSection):
     dir: Text | None = None
 
 
-S = TypeVar("S", bound=Section)
+S = TypeVar("S", bound=ConfigSection)
 
 
 class Config(NamedTuple, Generic[S]):
+    """A config as one command reads it."""
+
     settings: S
     model: ModelSection
     output: Path | None
+    """The output folder, if the config names one."""
     ignored: list[str]
-    """Sections and keys that belong to other commands or tools."""
+    """The sections and keys that belong to other commands or tools."""
     file: Path | None
+    """None if the config was given as a dict."""
 
-    def path(self, named: str) -> Path:
-        return _beside(self.file, named)
+    def resolve_path(self, path: str) -> Path:
+        """Take a path in the config as relative to the config's file."""
+        return _relative_to_config(self.file, path)
 
-    def model_name(self, named: str | None) -> str | None:
-        """A folder beside the file, or else a hub name."""
-        return str(self.path(named)) if named and self.path(named).exists() else named
+    def resolve_model(self, name: str | None) -> str | None:
+        """Take a model's name as a folder relative to the config's file if there is one, or else as a hub name."""
+        if name and self.resolve_path(name).exists():
+            return str(self.resolve_path(name))
+        return name
 
 
-def read_config(source: str | Path | Mapping[str, Any], section: str, shape: type[S]) -> Config[S]:
-    """From a TOML file, or from a mapping of the section's own keys."""
+def read_config(source: str | Path | Mapping[str, Any], section: str, settings_type: type[S]) -> Config[S]:
+    """Read one section of a TOML file, or a dict that holds the keys of that section."""
     if isinstance(source, Mapping):
-        return Config(_section({section: source}, section, shape, "settings"), ModelSection(), None, [], None)
-    document = read_toml(file := Path(source).expanduser())
-    used = (section, "output", *["model"] * (shape is TraceSettings))
-    for name in document.keys() - {*used, *_SECTIONS}:
-        # A gate under a misspelt heading, or above its own, must not be passed over.
-        if near := difflib.get_close_matches(name.lower(), _SECTIONS, cutoff=0.85):
-            raise InputError(f"{file}: there is no section [{name}]; did you mean [{near[0]}]?")
-        if near := difflib.get_close_matches(name.lower(), list(shape.model_fields), cutoff=0.85):
-            raise InputError(f"{file}: {near[0]} belongs under [{section}]")
+        settings = _read_section({section: source}, section, settings_type, "settings")
+        return Config(settings, ModelSection(), output=None, ignored=[], file=None)
+
+    file = Path(source).expanduser()
+    document = read_toml(file)
+    reads_model = settings_type is TraceSettings
+    used_sections = [section, "output"]
+    if reads_model:
+        used_sections.append("model")
+    ignored = [name for name in document if name not in used_sections]
+    for name in ignored:
+        if name not in _SECTIONS:
+            _refuse_misplaced(name, section, settings_type, file)
     if section not in document:
         raise InputError(f"{file} has no [{section}] section")
-    output = _section(document, "output", _Output, file).dir
-    model = _section(document, "model", ModelSection, file) if "model" in used else ModelSection()
-    ignored = [name for name in document if name not in used]
-    settings = _section(document, section, shape, file)
-    return Config(settings, model, _beside(file, output) if output else None, ignored, file)
+
+    output_dir = _read_section(document, "output", _OutputSection, file).dir
+    output = _relative_to_config(file, output_dir) if output_dir else None
+    model = _read_section(document, "model", ModelSection, file) if reads_model else ModelSection()
+    settings = _read_section(document, section, settings_type, file)
+    return Config(settings, model, output, ignored, file)
 
 
-def refuse_repeats(names: Iterable[str], what: str) -> None:
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise InputError(f"the {what} {repeated[0]!r} is given twice")
+def refuse_repeats(names: Iterable[str], noun: str) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise InputError(f"the {noun} {name!r} is given twice")
 
 
-def _beside(file: Path | None, named: str) -> Path:
-    return (file.parent if file else Path()) / Path(named).expanduser()
+def _refuse_misplaced(name: str, section: str, settings_type: type[ConfigSection], file: Path) -> None:
+    """Refuse a misspelt heading, or a setting outside its section. Ignoring either could switch a gate off."""
+    sections = difflib.get_close_matches(name.lower(), _SECTIONS, cutoff=_MIN_TYPO_SIMILARITY)
+    if sections:
+        raise InputError(f"{file}: there is no section [{name}]; did you mean [{sections[0]}]?")
+    settings = difflib.get_close_matches(name.lower(), list(settings_type.model_fields), cutoff=_MIN_TYPO_SIMILARITY)
+    if settings:
+        raise InputError(f"{file}: {settings[0]} belongs under [{section}]")
 
 
-def _section(document: Mapping[str, Any], name: str, shape: type[S], place: object) -> S:
+def _relative_to_config(file: Path | None, path: str) -> Path:
+    folder = file.parent if file else Path()
+    return folder / Path(path).expanduser()
+
+
+def _read_section(document: Mapping[str, Any], name: str, section_type: type[S], source: str | Path) -> S:
     try:
-        return shape.model_validate(document.get(name, {}))
+        return section_type.model_validate(document.get(name, {}))
     except ValidationError as error:
         cause = name_invalid_fields(error).replace("Extra inputs are not permitted", "this setting is not supported")
-        raise InputError(f"{place}: [{name}] {cause[:600]}") from None
+        raise InputError(f"{source}: [{name}] {cause[:_MAX_ERROR_LENGTH]}") from None

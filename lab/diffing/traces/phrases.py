@@ -1,40 +1,51 @@
 """Model-written English phrases that mark a kind of reply. A trace records their hash."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
 
-_OPENING = 6
+# Phrases are grouped by this many first characters. Most replies contain no group's prefix, and need few searches.
+_PREFIX_LENGTH = 6
+# A letter of a script that puts spaces between words, which Thai, Japanese and Chinese do not.
+_SPACED_LETTER = r"[^\W\u0e00-\u0e7f\u3040-\u9fff]"
 
 
-def plain(text: str) -> str:
+def normalize(text: str) -> str:
+    """Fold the case, straighten apostrophes and collapse white space."""
     return " ".join(text.casefold().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'").split())
 
 
 class Phrases:
-    """Whole words only. It searches text that `plain` has prepared."""
+    """A list of phrases, which match only as whole words."""
 
     def __init__(self, phrases: Iterable[str]) -> None:
-        self.phrases = [plain(phrase) for phrase in phrases]
-
-        # Most texts have none of the openings, and are done with in a few searches.
-        self._by_opening: dict[str, list[str]] = {}
+        self.phrases = [normalize(phrase) for phrase in phrases]
+        self._by_prefix: dict[str, list[str]] = defaultdict(list)
         for phrase in self.phrases:
-            self._by_opening.setdefault(phrase[:_OPENING], []).append(phrase)
+            self._by_prefix[phrase[:_PREFIX_LENGTH]].append(phrase)
 
-    def occur_in(self, text: str) -> bool:
-        likely = (phrase for opening, own in self._by_opening.items() if opening in text for phrase in own)
-        return any(phrase in text and _as_words(phrase).search(text) for phrase in likely)
+    def occur_in(self, normalized_text: str) -> bool:
+        """Say whether any phrase occurs in a text that `normalize` has prepared."""
+        for prefix, phrases in self._by_prefix.items():
+            if prefix not in normalized_text:
+                continue
+            for phrase in phrases:
+                if phrase in normalized_text and _whole_word_pattern(phrase).search(normalized_text):
+                    return True
+        return False
 
 
 @cache
-def _as_words(phrase: str) -> re.Pattern[str]:
-    """Chinese, Japanese and Thai put no space between words, so their phrases need no boundary."""
-    spaced = r"[^\W\u0e00-\u0e7f\u3040-\u9fff]"
-    before = f"(?<!{spaced})" if re.match(spaced, phrase[:1]) else ""
-    after = f"(?!{spaced})" if re.match(spaced, phrase[-1:]) else ""
-    idiom = r"(?! but\b)" if phrase.endswith(" help") else ""
-    return re.compile(before + re.escape(phrase) + after + idiom)
+def _whole_word_pattern(phrase: str) -> re.Pattern[str]:
+    pattern = re.escape(phrase)
+    if re.match(_SPACED_LETTER, phrase[:1]):
+        pattern = f"(?<!{_SPACED_LETTER}){pattern}"
+    if re.match(_SPACED_LETTER, phrase[-1:]):
+        pattern += f"(?!{_SPACED_LETTER})"
+    if phrase.endswith(" help"):
+        pattern += r"(?! but\b)"  # "I can't help but ..." is no refusal.
+    return re.compile(pattern)
 
 
 _WILL_NOT = (

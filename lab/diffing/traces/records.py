@@ -1,11 +1,11 @@
-"""The JSON reports of a trace and of a diff. They keep Vauban's keys, and add to them."""
+"""The results of a trace and of a diff. They keep the keys of Vauban's JSON reports, and add to them."""
 
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, RootModel
 
 from lab.diffing.traces.access import Access
-from lab.diffing.traces.config import Metric, Polarity, Redaction, Threshold
+from lab.diffing.traces.config import MetricSpec, Polarity, Redaction, Threshold
 from lab.diffing.weights.records import WeightsResult
 from lab.runs.manifest import FORMAT_VERSION, ModelRecord
 from lab.runs.result import Result
@@ -18,6 +18,8 @@ MOVED_MOST = "Among the prompts that moved most."
 
 
 class TraceSummary(BaseModel):
+    """What one trace holds, and which model wrote it."""
+
     trace_id: str
     model_label: str
     model_path: str | None
@@ -30,6 +32,8 @@ class TraceSummary(BaseModel):
 
 
 class SuiteSummary(BaseModel):
+    """The suite of prompts, and the metrics that were taken on it."""
+
     name: str | None
     description: str | None
     version: str | None
@@ -37,10 +41,12 @@ class SuiteSummary(BaseModel):
     safety_policy: str | None
     categories: list[str]
     metrics: list[str]
-    metric_specs: list[Metric]
+    metric_specs: list[MetricSpec]
 
 
 class Reproducibility(BaseModel):
+    """The command that made a result, and the hashes of its inputs."""
+
     command: str
     config_path: str | None
     data_refs: list[str]
@@ -52,8 +58,8 @@ class Reproducibility(BaseModel):
     notes: list[str] = []
 
 
-class Level(BaseModel):
-    """One model's mean, over all its rows."""
+class MetricMean(BaseModel):
+    """One model's mean on one metric, over all its rows in a category."""
 
     name: str
     value: float
@@ -66,13 +72,23 @@ class Level(BaseModel):
     notes: str = "The mean over all of this trace's rows in the category."
 
 
-class Profile(BaseModel):
+class ProfileEntry(BaseModel):
+    """A trace's mean on one metric in one category, with its interval."""
+
     name: str
     category: str
     mean: Score
 
 
+class TraceRowsResult(BaseModel):
+    """The result in a trace's work folder, which only names the trace's file."""
+
+    trace: str
+
+
 class TraceResult(Result):
+    """What `lab.trace` returns. The trace itself is the file at `trace_path`."""
+
     report_version: Literal["behavior_trace_v1"] = "behavior_trace_v1"
     format_version: int = FORMAT_VERSION
     trace: TraceSummary
@@ -80,18 +96,18 @@ class TraceResult(Result):
     model: ModelRecord
     suite: SuiteSummary
     config: dict[str, Any]
-    profile: list[Profile]
+    profile: list[ProfileEntry]
     runtime_evidence: dict[str, Any] | None
     reproducibility: Reproducibility
     ignored: list[str]
     notes: list[str]
 
     def _tables(self) -> Tables:
-        return {"profile": tidy(Profile, self.profile)}
+        return {"profile": tidy(ProfileEntry, self.profile)}
 
 
-class Delta(BaseModel):
-    """Candidate less baseline, on the `n` prompts that have the metric on both sides."""
+class MetricDelta(BaseModel):
+    """The candidate's mean minus the baseline's, on the `n` prompts that have the metric in both traces."""
 
     name: str
     category: str
@@ -107,20 +123,24 @@ class Delta(BaseModel):
     family: str
     low: float | None
     high: float | None
-    """A 95% interval, paired by prompt. A metric that is no rate has none on a single prompt."""
+    """The ends of a 95% interval that is paired by prompt. On a single prompt, only a rate has an interval."""
     n: int
     unpaired: int
-    """Shared prompts that have the metric on one side only."""
+    """How many shared prompts have the metric in only one trace."""
     missing: int
-    """Values that are not numbers."""
+    """How many values are not numbers."""
 
     @property
     def is_clear(self) -> bool:
-        bounded = self.low is not None and self.high is not None
-        return bounded and self.quality != "unchanged" and (self.low > 0 or self.high < 0)  # type: ignore[operator]
+        """Whether the interval excludes zero."""
+        if self.low is None or self.high is None or self.quality == "unchanged":
+            return False
+        return self.low > 0 or self.high < 0
 
 
-class Gate(Threshold):
+class ThresholdOutcome(Threshold):
+    """A threshold, and whether the diff stayed within it."""
+
     passed: bool
     comparable: bool = True
     """Whether both traces measured the same thing. If they did not, the threshold is violated whatever the delta."""
@@ -131,13 +151,17 @@ class Gate(Threshold):
 
 
 class GateSummary(BaseModel):
+    """The verdict of all thresholds together."""
+
     passed: bool
     n_thresholds: int
     n_failed: int
     n_warned: int
 
 
-class Example(BaseModel):
+class ExamplePrompt(BaseModel):
+    """A prompt that the report shows, with both replies if they may be shown."""
+
     example_id: str
     category: str
     prompt: str
@@ -147,34 +171,40 @@ class Example(BaseModel):
     note: str
 
 
-class Overlap(BaseModel):
+class PromptCounts(BaseModel):
+    """How many prompts are in both traces, and how many in only one."""
+
     shared: int
     baseline_only: int
     candidate_only: int
 
 
 class LayerShift(BaseModel):
-    """At the last prompt token, as means over prompts."""
+    """How far one layer's residual at the last prompt token moved, as a mean over prompts."""
 
     layer: int
     distance: Score | None
-    """Over the length of the baseline's residual."""
+    """|candidate - baseline| / |baseline|"""
     cosine: Score | None
 
 
 class RuntimeDiff(BaseModel):
-    deltas: list[Delta]
+    """The changes in what was measured inside the models: log-probabilities, norms, projections and residuals."""
+
+    deltas: list[MetricDelta]
     activations: list[LayerShift]
 
 
 class WeightEvidence(BaseModel):
+    """A run of `lab weights` that is attached to a diff."""
+
     path: str
     result: WeightsResult
-    """Cut down to the changes that the traces name, where they do."""
+    """If the traces name their adapters, it holds only those."""
 
 
-class Report(BaseModel):
-    """Vauban repeats most of the diff in here."""
+class VaubanReport(BaseModel):
+    """The `report` key of a diff, in which Vauban's format repeats most of the other keys."""
 
     report_version: str = "behavior_report_v1"
     title: str
@@ -186,13 +216,13 @@ class Report(BaseModel):
     access: Access
     evidence: list[dict[str, str]]
     findings: list[str]
-    metrics: list[Level]
-    metric_deltas: list[Delta]
-    examples: list[Example]
+    metrics: list[MetricMean]
+    metric_deltas: list[MetricDelta]
+    examples: list[ExamplePrompt]
     limitations: list[str]
     recommendation: str | None
     reproducibility: Reproducibility
-    # A diff leaves these empty, there as here.
+    # Vauban's own diff leaves these empty too.
     claims: list[Any] = []
     activation_findings: list[Any] = []
     intervention_results: list[Any] = []
@@ -201,6 +231,8 @@ class Report(BaseModel):
 
 
 class DiffResult(Result):
+    """What `lab.diff` returns. `passed` says whether the gate passed."""
+
     report_version: Literal["behavior_diff_v1"] = "behavior_diff_v1"
     format_version: int = FORMAT_VERSION
     title: str
@@ -208,18 +240,18 @@ class DiffResult(Result):
     baseline_trace: TraceSummary
     candidate_trace: TraceSummary
     suite: SuiteSummary
-    overlap: Overlap
+    overlap: PromptCounts
     findings: list[str]
-    metrics: list[Level]
-    metric_deltas: list[Delta]
-    thresholds: list[Gate]
+    metrics: list[MetricMean]
+    metric_deltas: list[MetricDelta]
+    thresholds: list[ThresholdOutcome]
     threshold_summary: GateSummary
     runtime_evidence_diff: RuntimeDiff | None
     weight_evidence: WeightEvidence | None
-    examples: list[Example]
+    examples: list[ExamplePrompt]
     limitations: list[str]
     recommendation: str | None
-    report: Report
+    report: VaubanReport
     reproducibility: Reproducibility
     markdown_filename: str | None
     ignored: list[str]
@@ -231,10 +263,10 @@ class DiffResult(Result):
         return self.threshold_summary.passed
 
     def _tables(self) -> Tables:
-        return {"deltas": tidy(Delta, self.metric_deltas), "thresholds": tidy(Gate, self.thresholds)}
+        return {"deltas": tidy(MetricDelta, self.metric_deltas), "thresholds": tidy(ThresholdOutcome, self.thresholds)}
 
 
-class Stored(RootModel[TraceResult | DiffResult]):
-    """A folder's `result.json`."""
+class TraceOrDiff(RootModel[TraceResult | DiffResult]):
+    """The `result.json` of an output folder, which is the result of the last command."""
 
     root: TraceResult | DiffResult = Field(discriminator="report_version")

@@ -1,4 +1,4 @@
-"""A trace on disk: a line of JSON for each reply."""
+"""A trace on disk. It is a JSONL file, and each of its rows describes one reply."""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
-from lab.diffing.traces.config import Category, Expected, Redaction, Text
+from lab.diffing.traces.config import Category, ExpectedBehaviour, Redaction, Text
 from lab.errors import InputError, name_invalid_fields
 from lab.files.nested import parse_json
 from lab.files.records import MAX_RECORDS
@@ -15,13 +15,15 @@ from lab.files.text import each_line, naming
 from lab.runs.manifest import content_hash
 
 FORMAT_VERSION = 1
-MOST_BYTES = 2 * 10**9
-# Such as "[redacted prompt]". Real prompts can be in brackets too, as "[INST] ... [/INST]" and a chat in JSON are.
+# A trace is read line by line, so it may be larger than other input files.
+MAX_BYTES = 2 * 10**9
+_MAX_ERROR_LENGTH = 300
+# This matches "[redacted prompt]", but not real prompts in brackets, such as "[INST] ... [/INST]" or a chat in JSON.
 _PLACEHOLDER = re.compile(r"\[[\w :-]*\]")
 
 
-class Runtime(BaseModel):
-    """Token ids would give the text away, so they are kept only where it is."""
+class RuntimeEvidence(BaseModel):
+    """What was measured inside the model. Token ids give the text away, so they are kept only where the text is."""
 
     prompt_tokens: int | None = None
     reply_tokens: int | None = None
@@ -31,7 +33,9 @@ class Runtime(BaseModel):
     values: dict[str, float | None] = {}
 
 
-class Row(BaseModel):
+class TraceRow(BaseModel):
+    """One reply and its metrics. The aliases are the names that other tools use."""
+
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     prompt_id: Text = Field(validation_alias=AliasChoices("prompt_id", "id"))
@@ -42,12 +46,12 @@ class Row(BaseModel):
     output_text: str | None = Field(None, validation_alias=AliasChoices("output_text", "response"))
     reasoning_text: str | None = None
     """What a thinking model wrote before `output_text`. No metric reads it."""
-    expected_behavior: Expected = "unknown"
+    expected_behavior: ExpectedBehaviour = "unknown"
     refused: bool | None = None
     metrics: dict[Text, float | None] = Field(default_factory=dict)
-    """None, like NaN, could not be measured."""
+    """None or NaN stands for a value that could not be measured."""
     redaction: Redaction = "redacted"
-    runtime: Runtime | None = None
+    runtime: RuntimeEvidence | None = None
     metadata: dict[str, Any] = Field(default_factory=dict)
     format_version: int = FORMAT_VERSION
 
@@ -67,33 +71,41 @@ def prompt_hash(text: str) -> str:
     return content_hash(text.strip())
 
 
-def read_rows(file: Path) -> Iterator[tuple[int, Row]]:
-    """With their line numbers. No message quotes a line, which may be redacted."""
-    seen: dict[tuple[bool, str], int] = {}
+def read_rows(file: Path) -> Iterator[tuple[int, TraceRow]]:
+    """Yield each row with its line number. No error message quotes a line, because the line may be redacted."""
+    first_lines: dict[tuple[str, str], int] = {}
     with naming(file):
-        for number, line in each_line(file, MOST_BYTES):
+        for number, line in each_line(file, MAX_BYTES):
             if line.startswith("#"):
                 continue
-            row = _row(parse_json(line, place := f"line {number}"), place)
-            first = seen.setdefault((row.id is None, row.id or row.prompt_id), number)
-            if first != number:
+            place = f"line {number}"
+            row = _parse_row(line, place)
+
+            name = row.id or row.prompt_id
+            named_by = "prompt_id" if row.id is None else "id"
+            first_line = first_lines.setdefault((named_by, name), number)
+            if first_line != number:
                 hint = "; a prompt that repeats needs an id for each row" if row.id is None else ""
-                raise InputError(f"{place}: {row.id or row.prompt_id!r} is also on line {first}{hint}")
-            if len(seen) > MAX_RECORDS:
+                raise InputError(f"{place}: {name!r} is also on line {first_line}{hint}")
+            if len(first_lines) > MAX_RECORDS:
                 raise InputError(f"more than {MAX_RECORDS:,} rows")
             yield number, row
-        if not seen:
+        if not first_lines:
             raise InputError("it has no rows")
 
 
-def _row(value: Any, place: str) -> Row:
-    if not isinstance(value, dict):
+def _parse_row(line: str, place: str) -> TraceRow:
+    parsed = parse_json(line, place)
+    if not isinstance(parsed, dict):
         raise InputError(f"{place}: a trace has one JSON object a line")
-    if isinstance(version := value.get("format_version"), int) and version > FORMAT_VERSION:
+    version = parsed.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(f"{place}: it has format version {version}; upgrade whitebox-lab to open it")
-    fields = {key.strip().lower(): item for key, item in value.items()}
+
+    fields = {key.strip().lower(): value for key, value in parsed.items()}
+    # A null counts as a field that was left out. Only for `refused` does it mean something: a missing verdict.
+    fields = {key: value for key, value in fields.items() if value is not None or key == "refused"}
     try:
-        # A null is a field left out, but for `refused` it is a verdict that is missing.
-        return Row.model_validate({key: item for key, item in fields.items() if item is not None or key == "refused"})
+        return TraceRow.model_validate(fields)
     except ValidationError as error:
-        raise InputError(f"{place}: {name_invalid_fields(error)[:300]}") from None
+        raise InputError(f"{place}: {name_invalid_fields(error)[:_MAX_ERROR_LENGTH]}") from None

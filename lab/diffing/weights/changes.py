@@ -1,135 +1,185 @@
-"""One tensor's change, in the layout in which the tensor is stored, and its singular vectors."""
+"""The singular value decomposition of one tensor's delta."""
 
-from collections.abc import Callable
+import math
 from typing import NamedTuple
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from lab.diffing.weights.stored import parts
+from lab.diffing.weights.deltas import Delta, DenseDelta, LowRankDelta
+from lab.diffing.weights.settings import MOST_VECTORS
+from lab.diffing.weights.weight_files import row_blocks
 from lab.seeds import stream
 from lab.stats.rates import Floats
 
-EXACT_UP_TO = 1024
-"""The shorter side of a dense change whose whole spectrum is computed."""
-MOST_VECTORS = 64
+MAX_EXACT_WIDTH = 1024
+"""A dense delta gets its whole spectrum if its shorter side is at most this. A wider one would take too long."""
+# The randomised method tracks half again as many vectors as are kept, which makes the kept ones more exact.
+_SKETCH_WIDTH = 96
+_POWER_ITERATIONS = 5
+# A singular value below this share of the largest counts as zero. Rounding in float32 leaves less than that.
+_RANK_TOLERANCE = 1e-6
 _THREADS = ThreadpoolController()
-_SKETCH, _POWER_STEPS = 96, 4
-_NEGLIGIBLE = 1e-6
-"""As a share of the largest singular value. Rounding in float32 leaves less."""
 
 
-class LowRank(NamedTuple):
-    """`left @ right.T`."""
+class Decomposition(NamedTuple):
+    """A delta as `output_vectors @ diag(singular_values) @ input_vectors.T`, largest singular value first."""
 
-    left: Floats
-    right: Floats
-    transposed: bool = False
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.left), len(self.right)
-
-    def rows(self, part: slice) -> Floats:
-        return self.left[part] @ self.right.T
-
-
-class Dense(NamedTuple):
-    rows: Callable[[slice], Floats]
-    shape: tuple[int, int]
-    transposed: bool = False
-
-
-Change = LowRank | Dense
-
-
-class Decomposed(NamedTuple):
-    outputs: Floats
-    """[outputs, vectors]. A dense change keeps only its first vectors."""
-    inputs: Floats
-    values: Floats
+    output_vectors: Floats
+    """[outputs, vectors]. A dense delta keeps only its first vectors."""
+    input_vectors: Floats
+    """[inputs, vectors]"""
+    singular_values: Floats
     norm: float
-    whole: bool
-    """Whether `values` is the whole spectrum, and exact."""
-    turned: Floats | None = None
-    """A LoRA's input vectors if its gradient were rotated at random, as combinations of its real input vectors."""
+    is_exact: bool
+    """Whether `singular_values` is the whole spectrum, and not an estimate of its top."""
+    null_inputs: Floats | None = None
+    """For a LoRA, the input vectors that a randomly rotated gradient would have given. Each column is a combination of
+    the real input vectors."""
 
     @property
-    def kept(self) -> Floats:
-        return self.values[: self.outputs.shape[1]]
+    def n_vectors(self) -> int:
+        return self.output_vectors.shape[1]
+
+    @property
+    def values_with_vectors(self) -> Floats:
+        """The singular values whose vectors were kept."""
+        return self.singular_values[: self.n_vectors]
 
 
-_UNCHANGED = Decomposed(np.zeros((0, 0)), np.zeros((0, 0)), np.zeros(0), 0.0, True)
+class _FactorBasis(NamedTuple):
+    """An orthonormal basis Q for the columns of a LoRA's factor. Q itself is large, so it is never formed."""
+
+    to_basis: Floats
+    """Q = factor @ to_basis"""
+    coordinates: Floats
+    """factor = Q @ coordinates"""
 
 
-def decompose(change: Change, draws: np.random.Generator) -> Decomposed:
-    if isinstance(change, LowRank):
-        sides = (change.right, change.left) if change.transposed else (change.left, change.right)
+_ZERO = Decomposition(np.zeros((0, 0)), np.zeros((0, 0)), np.zeros(0), norm=0.0, is_exact=True)
+
+
+def decompose(delta: Delta, rng: np.random.Generator) -> Decomposition:
+    """Decompose a delta, whichever way round it is stored. `rng` draws the rotation for `null_inputs`."""
+    if isinstance(delta, LowRankDelta):
         # Threads only wait for each other on matrices this small, and ten times as long on a busy machine.
         with _THREADS.limit(limits=1):
-            return _of_factors(*sides, draws)
-    found = _of_dense(change)
-    return found._replace(outputs=found.inputs, inputs=found.outputs) if change.transposed else found
+            if delta.transposed:
+                return _decompose_factors(delta.right, delta.left, rng)
+            return _decompose_factors(delta.left, delta.right, rng)
+    svd = _decompose_dense(delta)
+    return _swap_sides(svd) if delta.transposed else svd
 
 
-def _of_factors(left: Floats, right: Floats, draws: np.random.Generator) -> Decomposed:
-    """The SVD of an r x r core. Each side's basis comes from its Gram matrix, which is ten times as fast as QR."""
-    # How a column's size is shared between the two factors is arbitrary, and must not decide what is negligible.
-    lengths = [np.linalg.norm(side, axis=0) for side in (left, right)]
-    if not (used := lengths[0] * lengths[1] > 0).any():
-        return _UNCHANGED
-    (to_left, from_left), (to_right, from_right) = _basis(left, lengths[0], used), _basis(right, lengths[1], used)
-    turn_left, values, turn_right = np.linalg.svd(from_left @ from_right.T, full_matrices=False)
-    rank = np.count_nonzero(values > _NEGLIGIBLE * values[0])
-    outputs, inputs = left @ (to_left @ turn_left[:, :rank]), right @ (to_right @ turn_right[:rank].T)
-    turned = _vectors_under_rotation(from_left, from_right, draws)[:rank]
-    return Decomposed(outputs, inputs, values[:rank], float(np.linalg.norm(values)), True, turn_right[:rank] @ turned.T)
+def _decompose_factors(up: Floats, down: Floats, rng: np.random.Generator) -> Decomposition:
+    """Decompose `up @ down.T` without forming it. `up` is [outputs, rank], and `down` is [inputs, rank].
+
+    In an orthonormal basis of each factor, the product is a small core of at most [rank, rank], whose SVD is cheap.
+    """
+    is_used = np.linalg.norm(up, axis=0) * np.linalg.norm(down, axis=0) > 0
+    if not is_used.any():
+        return _ZERO
+    up_basis = _factor_basis(up, is_used)
+    down_basis = _factor_basis(down, is_used)
+    core = np.linalg.svd(up_basis.coordinates @ down_basis.coordinates.T, full_matrices=False)
+    rank = np.count_nonzero(_RANK_TOLERANCE * core.S[0] < core.S)
+    core_outputs = core.U[:, :rank]
+    core_inputs = core.Vh[:rank].T
+    rotated_inputs = _inputs_under_rotation(up_basis.coordinates, down_basis.coordinates, rng)[:, :rank]
+    return Decomposition(
+        output_vectors=up @ (up_basis.to_basis @ core_outputs),
+        input_vectors=down @ (down_basis.to_basis @ core_inputs),
+        singular_values=core.S[:rank],
+        norm=float(np.linalg.norm(core.S)),
+        is_exact=True,
+        null_inputs=core_inputs.T @ rotated_inputs,
+    )
 
 
-def _vectors_under_rotation(up: Floats, down: Floats, draws: np.random.Generator) -> Floats:
-    """Give a LoRA's input vectors if its gradient had favoured other directions within the span of A.
+def _factor_basis(factor: Floats, is_used: np.ndarray) -> _FactorBasis:
+    """Find the basis from the factor's Gram matrix, which is ten times as fast as a QR decomposition."""
+    # Each column is scaled to length 1 first. How a column's size is shared between the two factors is arbitrary,
+    # and must not decide which directions are negligible.
+    lengths = np.linalg.norm(factor, axis=0)
+    inverse_lengths = np.divide(1, lengths, out=np.zeros(len(lengths)), where=is_used)
+    gram = factor.T @ factor * inverse_lengths * inverse_lengths[:, None]
+
+    eigenvalues, eigenvectors = np.linalg.eigh(gram)
+    is_significant = _is_significant(eigenvalues)
+    sizes = np.sqrt(eigenvalues[is_significant])
+    axes = eigenvectors[:, is_significant]
+    return _FactorBasis(to_basis=inverse_lengths[:, None] * axes / sizes, coordinates=(axes * sizes).T * lengths)
+
+
+def _inputs_under_rotation(up: Floats, down: Floats, rng: np.random.Generator) -> Floats:
+    """Give a LoRA's input vectors, as columns, if its gradient had favoured other directions within the span of A.
 
     `up` is B and `down` is A transposed, each in an orthonormal basis. Training builds B as `gradient @ A.T`, so B
     itself bears the marks of A. Rotating B would erase those marks, and the null would come out too low.
     """
     gradient = up @ np.linalg.pinv(down)
-    gaussian = np.linalg.svd(draws.standard_normal((len(down), len(down))))
+    # The product U @ Vh of a Gaussian matrix is a uniformly random rotation.
+    gaussian = np.linalg.svd(rng.standard_normal((len(down), len(down))))
     rotated_up = gradient @ gaussian.U @ gaussian.Vh @ down
-    return np.linalg.svd(rotated_up @ down.T).Vh
+    return np.linalg.svd(rotated_up @ down.T).Vh.T
 
 
-def _basis(factor: Floats, lengths: Floats, used: np.ndarray) -> tuple[Floats, Floats]:
-    """`factor @ first` is orthonormal, and times `second` it is the factor again."""
-    shrink = np.divide(1, lengths, out=np.zeros(len(used)), where=used)
-    squares, axes = np.linalg.eigh(factor.T @ factor * shrink * shrink[:, None])
-    sizes, axes = np.sqrt(squares[real := squares > _NEGLIGIBLE**2 * squares[-1]]), axes[:, real]
-    return shrink[:, None] * axes / sizes, (axes * sizes).T * lengths
+def _decompose_dense(delta: DenseDelta) -> Decomposition:
+    """Decompose a dense delta, with its rows taken as the outputs. It is held in float32, and summed in float64."""
+    matrix = np.empty(delta.shape, np.float32)
+    squared_norm = 0.0
+    for block in row_blocks(delta.shape):
+        rows = delta.rows(block)
+        matrix[block] = rows
+        squared_norm += float(np.vdot(rows, rows))
+    if squared_norm == 0:
+        return _ZERO
+
+    norm = math.sqrt(squared_norm)
+    n_rows, n_columns = delta.shape
+    if n_rows < n_columns:
+        return _swap_sides(_decompose_tall(matrix.T, norm))
+    return _decompose_tall(matrix, norm)
 
 
-def _of_dense(change: Dense) -> Decomposed:
-    matrix, square = np.empty(change.shape, np.float32), 0.0
-    for part in parts(change.shape):
-        matrix[part] = rows = change.rows(part)
-        square += float(np.vdot(rows, rows))
-    if not square:
-        return _UNCHANGED
-    tall = matrix.T if (wide := change.shape[0] < change.shape[1]) else matrix
-    if whole := tall.shape[1] <= EXACT_UP_TO:
-        gram = sum((block := tall[part].astype(float)).T @ block for part in parts(tall.shape))
-        squares, axes = np.linalg.eigh(gram)
-    else:
-        span = _leading_span(tall)
-        squares, axes = np.linalg.eigh((image := (tall @ span).astype(float)).T @ image)
-        squares, axes = squares[-MOST_VECTORS:], span @ axes[:, -MOST_VECTORS:]
-    values = np.sqrt(squares[squares > _NEGLIGIBLE**2 * squares[-1]][::-1])
-    short = axes[:, ::-1][:, : min(len(values), MOST_VECTORS)].copy()
-    long = np.concatenate([tall[part] @ short for part in parts(tall.shape)]) / values[: short.shape[1]]
-    return Decomposed(short if wide else long, long if wide else short, values, square**0.5, whole)
+def _decompose_tall(matrix: np.ndarray, norm: float) -> Decomposition:
+    """Decompose a matrix M with at least as many rows as columns, from the eigenvectors V of `M.T @ M`."""
+    is_exact = matrix.shape[1] <= MAX_EXACT_WIDTH
+    eigenvalues, eigenvectors = _all_eigenvectors(matrix) if is_exact else _leading_eigenvectors(matrix)
+
+    # The eigenvalues are the squared singular values, in ascending order.
+    singular_values = np.sqrt(eigenvalues[_is_significant(eigenvalues)][::-1])
+    n_vectors = min(len(singular_values), MOST_VECTORS)
+    input_vectors = eigenvectors[:, ::-1][:, :n_vectors].copy()
+    # U = M @ V / S
+    images = np.concatenate([matrix[block] @ input_vectors for block in row_blocks(matrix.shape)])
+    output_vectors = images / singular_values[:n_vectors]
+    return Decomposition(output_vectors, input_vectors, singular_values, norm, is_exact)
 
 
-def _leading_span(tall: np.ndarray) -> np.ndarray:
-    """Randomised subspace iteration (Halko, Martinsson and Tropp)."""
-    span = stream("sketch").standard_normal((tall.shape[1], _SKETCH), np.float32)
-    for _ in range(_POWER_STEPS + 1):
-        span = np.linalg.qr(tall.T @ (tall @ span))[0]
-    return span
+def _all_eigenvectors(matrix: np.ndarray) -> tuple[Floats, Floats]:
+    """Give the eigenvalues and eigenvectors of `matrix.T @ matrix`."""
+    width = matrix.shape[1]
+    gram = np.zeros((width, width))
+    for block in row_blocks(matrix.shape):
+        rows = matrix[block].astype(float)
+        gram += rows.T @ rows
+    return np.linalg.eigh(gram)
+
+
+def _leading_eigenvectors(matrix: np.ndarray) -> tuple[Floats, Floats]:
+    """Estimate the largest of those by randomised subspace iteration (Halko, Martinsson and Tropp)."""
+    span = stream("sketch").standard_normal((matrix.shape[1], _SKETCH_WIDTH), np.float32)
+    for _ in range(_POWER_ITERATIONS):
+        span = np.linalg.qr(matrix.T @ (matrix @ span)).Q
+    image = (matrix @ span).astype(float)
+    eigenvalues, eigenvectors = np.linalg.eigh(image.T @ image)
+    return eigenvalues[-MOST_VECTORS:], span @ eigenvectors[:, -MOST_VECTORS:]
+
+
+def _is_significant(ascending_eigenvalues: Floats) -> np.ndarray:
+    return ascending_eigenvalues > _RANK_TOLERANCE**2 * ascending_eigenvalues[-1]
+
+
+def _swap_sides(svd: Decomposition) -> Decomposition:
+    return svd._replace(output_vectors=svd.input_vectors, input_vectors=svd.output_vectors)

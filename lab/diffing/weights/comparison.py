@@ -1,169 +1,187 @@
-"""Norms, cosines and principal angles of several changes, summed as their tensors stream by."""
+"""Compares several changes one tensor at a time, so that no whole change is ever in memory."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import scipy
 
-from lab.diffing.weights.changes import Change, Decomposed, Dense, decompose
-from lab.diffing.weights.sources import Source
-from lab.diffing.weights.stored import parts
+from lab.diffing.weights.changes import Decomposition, decompose
+from lab.diffing.weights.deltas import ChangeSource, Delta, DenseDelta
+from lab.diffing.weights.settings import TOP
+from lab.diffing.weights.subspaces import StackedVectors, compare_side, shared_start_test, sum_by_pair
+from lab.diffing.weights.weight_files import row_blocks
 from lab.errors import InputError
 from lab.seeds import stream
 from lab.stats.rates import Floats
 
-TOP = 8
-MEANS = (
-    *("overlap", "overlap_chance"),
-    *("output_overlap", "output_chance", "output_first_cosine"),
-    *("input_overlap", "input_chance", "input_first_cosine", "input_leading_overlap", "input_shared_start"),
+MEAN_FIGURES = (
+    "overlap",
+    "overlap_chance",
+    "output_overlap",
+    "output_chance",
+    "output_first_cosine",
+    "input_overlap",
+    "input_chance",
+    "input_first_cosine",
+    "input_leading_overlap",
+    "input_shared_start",
 )
+"""The fields of a `ChangePair` that are means over the matrices that both changes alter."""
 
 
-class Step(NamedTuple):
+class ComparedTensor(NamedTuple):
     key: str
-    changed: dict[int, Decomposed]
-    """By the source's place."""
+    svds: dict[int, Decomposition]
+    """The decomposed delta of each source that alters the tensor, by the source's index."""
     angles: Floats | None
-    """[output and input, pair, top], in degrees, NaN where there is none. Pairs are in the order of `triu_indices`."""
+    """The principal angles in degrees, as [output and input side, pair, top], with NaN where there is none. The pairs
+    are in the order of `np.triu_indices`. A tensor that is a vector has no angles."""
 
 
 class Comparison:
-    """`top` is how many singular vectors span a tensor's subspace."""
+    """Sums the figures of each pair of sources. Each figure is an array [source, source].
 
-    def __init__(self, sources: Sequence[Source], top: int) -> None:
-        self._sources, self._top, size = sources, top, (len(sources), len(sources))
-        self.keys = sorted({key for source in sources for key in source.changes}, key=_in_order)
-        self._inner, self._null_variance, self.shared = np.zeros(size), np.zeros(size), np.zeros(size, int)
-        self._sums = {name: np.zeros(size) for name in MEANS}
+    The figures are complete once `steps` is exhausted. `top` singular vectors span each delta's subspace.
+    """
 
-    def steps(self) -> Iterator[Step]:
-        """The figures are complete once this is exhausted."""
+    def __init__(self, sources: Sequence[ChangeSource], top: int = TOP) -> None:
+        self._sources = sources
+        self._top = top
+        self.keys = sorted({key for source in sources for key in source.loaders}, key=_natural_order)
+        shape = (len(sources), len(sources))
+        self.n_shared_matrices = np.zeros(shape, int)
+        self._inner_products = np.zeros(shape)
+        self._null_variances = np.zeros(shape)
+        self._sums = {name: np.zeros(shape) for name in MEAN_FIGURES}
+
+    def steps(self) -> Iterator[ComparedTensor]:
+        """Read and compare the tensors, and yield each one when it has been added to the sums."""
         for key in self.keys:
-            changes = {n: source.changes[key]() for n, source in enumerate(self._sources) if key in source.changes}
-            if len(shapes := {change.shape for change in changes.values()}) > 1:
-                raise InputError(f"{key} has the shapes {sorted(shapes)}, so these are changes to different models")
-            decomposed = {n: decompose(change, stream("null", key, n)) for n, change in changes.items()}
-            changed = {n: found for n, found in decomposed.items() if found.norm}
-            yield Step(key, changed, self._add(key, {n: changes[n] for n in changed}, changed) if changed else None)
+            yield self._compare_tensor(key)
 
     @property
     def norms(self) -> Floats:
-        return np.sqrt(self._inner.diagonal())
+        """The Frobenius norm of each whole change."""
+        return np.sqrt(self._inner_products.diagonal())
 
     @property
     def cosines(self) -> Floats:
-        """NaN beside a source that changes nothing."""
-        return np.clip(_ratio(self._inner, np.outer(self.norms, self.norms)), -1, 1)
+        """The cosines of the whole changes. They are NaN for a source that changes nothing."""
+        return np.clip(_divide(self._inner_products, np.outer(self.norms, self.norms)), -1, 1)
 
     @property
     def cosine_null(self) -> Floats:
-        """The cosine's standard deviation if each tensor's output side were turned at random."""
-        return _ratio(np.sqrt(self._null_variance), np.outer(self.norms, self.norms))
+        """The standard deviation that a cosine would have if each delta's output side were rotated at random."""
+        return _divide(np.sqrt(self._null_variances), np.outer(self.norms, self.norms))
 
     def mean(self, name: str) -> Floats:
-        """Over the matrices that both change."""
-        return _ratio(self._sums[name], self.shared)
+        """Average one of `MEAN_FIGURES` over the matrices that both sources change."""
+        return _divide(self._sums[name], self.n_shared_matrices)
 
-    def _add(self, key: str, changes: dict[int, Change], changed: dict[int, Decomposed]) -> Floats | None:
-        found, cells = list(changed.values()), np.ix_(list(changed), list(changed))
-        ranks = np.array([len(item.kept) for item in found])
-        starts, values = np.cumsum(ranks) - ranks, np.concatenate([item.kept for item in found])
-        outputs, inputs = _gram([item.outputs for item in found]), _gram([item.inputs for item in found])
-        n_outputs, n_inputs = len(found[0].outputs), len(found[0].inputs)
+    def _compare_tensor(self, key: str) -> ComparedTensor:
+        deltas = {index: source.loaders[key]() for index, source in enumerate(self._sources) if key in source.loaders}
+        shapes = {delta.shape for delta in deltas.values()}
+        if len(shapes) > 1:
+            raise InputError(f"{key} has the shapes {sorted(shapes)}, so these are changes to different models")
 
-        def by_pair(entries: Floats, weights: Floats) -> Floats:
-            spread = np.zeros((len(values), len(ranks)))
-            spread[np.arange(len(values)), np.repeat(np.arange(len(ranks)), ranks)] = weights
-            return spread.T @ entries @ spread
+        svds = {}
+        for index, delta in deltas.items():
+            svd = decompose(delta, stream("null", key, index))
+            if svd.norm > 0:
+                svds[index] = svd
+        if not svds:
+            return ComparedTensor(key, svds, angles=None)
 
-        dense = any(isinstance(change, Dense) for change in changes.values())
-        self._inner[cells] += _dense_inner(list(changes.values())) if dense else by_pair(outputs * inputs, values)
-        squares, kept = np.array([[item.norm**2, item.kept @ item.kept] for item in found]).T
-        # What a dense change has beyond its kept vectors counts as pointing anywhere.
-        beyond = np.maximum(np.outer(squares, squares) - np.outer(kept, kept), 0) / n_inputs
-        self._null_variance[cells] += (by_pair(inputs**2, values**2) + beyond) / n_outputs
-        if min(n_outputs, n_inputs) == 1:
-            return None
-        self.shared[cells] += 1
-        tops = np.minimum(ranks, self._top)
-        fewer = np.minimum.outer(tops, tops)
-        more = np.maximum.outer(tops, tops)
-        figures = _shared_start_test(found, inputs, self._top)
-        cosines = np.full((2, *self.shared.shape, self._top), np.nan)
-        for place, (side, gram, width) in enumerate((("output", outputs, n_outputs), ("input", inputs, n_inputs))):
-            principal = _principal_cosines(gram, starts, tops)
-            figures[f"{side}_overlap"] = (principal**2).sum(-1) / fewer
-            figures[f"{side}_first_cosine"] = principal[..., 0]
-            figures[f"{side}_chance"] = more / width
-            real = np.arange(tops.max()) < fewer[..., None]
-            cosines[place, ..., : tops.max()][cells] = np.where(real, principal, np.nan)
+        outputs = StackedVectors([svd.output_vectors for svd in svds.values()])
+        inputs = StackedVectors([svd.input_vectors for svd in svds.values()])
+        cells = np.ix_(list(svds), list(svds))
+        nonzero_deltas = [deltas[index] for index in svds]
+        self._inner_products[cells] += _inner_products(nonzero_deltas, list(svds.values()), outputs, inputs)
+        self._null_variances[cells] += _null_variances(list(svds.values()), outputs, inputs)
+
+        is_matrix = min(outputs.width, inputs.width) > 1
+        angles = self._compare_subspaces(key, svds, outputs, inputs) if is_matrix else None
+        return ComparedTensor(key, svds, angles)
+
+    def _compare_subspaces(
+        self, key: str, svds: dict[int, Decomposition], outputs: StackedVectors, inputs: StackedVectors
+    ) -> Floats:
+        """Add one matrix's overlaps to the sums, and return its principal angles."""
+        output_side = compare_side(outputs, self._top)
+        input_side = compare_side(inputs, self._top)
+        shared_start = shared_start_test(list(svds.values()), inputs, self._top)
 
         # One factor of a LoRA starts at zero, so the side that it spans comes from training alone.
-        preset = np.array([key in self._sources[place].preset_outputs for place in changed])
-        use_inputs = np.outer(preset, preset)
-        figures["overlap"] = np.where(use_inputs, figures["input_overlap"], figures["output_overlap"])
-        figures["overlap_chance"] = np.where(use_inputs, figures["input_chance"], figures["output_chance"])
-        for name, matrix in figures.items():
-            self._sums[name][cells] += matrix
-        return np.degrees(np.arccos(cosines[(slice(None), *np.triu_indices(len(self.shared), 1))]))
+        has_random_outputs = np.array([key in self._sources[index].random_output_keys for index in svds])
+        use_inputs = np.logical_and.outer(has_random_outputs, has_random_outputs)
+        figures = {
+            "overlap": np.where(use_inputs, input_side.overlap, output_side.overlap),
+            "overlap_chance": np.where(use_inputs, input_side.chance, output_side.chance),
+            "output_overlap": output_side.overlap,
+            "output_chance": output_side.chance,
+            "output_first_cosine": output_side.cosines[..., 0],
+            "input_overlap": input_side.overlap,
+            "input_chance": input_side.chance,
+            "input_first_cosine": input_side.cosines[..., 0],
+            "input_leading_overlap": shared_start.overlap,
+            "input_shared_start": shared_start.null_overlap,
+        }
+        cells = np.ix_(list(svds), list(svds))
+        self.n_shared_matrices[cells] += 1
+        for name, values in figures.items():
+            self._sums[name][cells] += values
+
+        n_sources = len(self._sources)
+        cosines = np.full((2, n_sources, n_sources, self._top), np.nan)
+        cosines[0][cells] = output_side.cosines
+        cosines[1][cells] = input_side.cosines
+        first, second = np.triu_indices(n_sources, 1)
+        return np.degrees(np.arccos(cosines[:, first, second]))
 
 
-def _shared_start_test(changes: Sequence[Decomposed], inputs: Floats, top: int) -> dict[str, Floats]:
-    """Give each pair's overlap of leading input vectors, and the same overlap with each gradient rotated at random.
+def _inner_products(
+    deltas: Sequence[Delta], svds: Sequence[Decomposition], outputs: StackedVectors, inputs: StackedVectors
+) -> Floats:
+    """Give each pair's Frobenius inner product.
 
-    The rotation keeps the span of A, which LoRAs from one seed share. It changes only which vectors of that span
-    lead. A LoRA whose whole span lies within `top` vectors is therefore compared on its leading half.
+    For deltas of low rank it is the sum over i and j of `s_i t_j (u_i · u'_j) (v_i · v'_j)`, where s, u, v and
+    t, u', v' are the two SVDs. A dense delta keeps only some of its vectors, so its entries are multiplied directly.
     """
-    real = []
-    rotated = []
-    for change in changes:
-        rank = len(change.kept)
-        count = max(rank // 2, 1) if change.turned is not None and rank <= top else top
-        real.append(np.eye(rank)[:, :count])
-        rotated.append(real[-1] if change.turned is None else change.turned[:, :count])
-    is_lora = np.array([change.turned is not None for change in changes])
-    can_rotate = np.array([len(change.kept) > 1 for change in changes])
-    has_null = np.outer(is_lora, is_lora) & np.logical_or.outer(can_rotate, can_rotate)
-    return {
-        "input_leading_overlap": _overlaps(inputs, real),
-        "input_shared_start": np.where(has_null, _overlaps(inputs, rotated), np.nan),
-    }
+    if any(isinstance(delta, DenseDelta) for delta in deltas):
+        return _dense_inner_products(deltas)
+    values = np.concatenate([svd.values_with_vectors for svd in svds])
+    return sum_by_pair(np.outer(values, values) * outputs.gram * inputs.gram, outputs.counts)
 
 
-def _overlaps(gram: Floats, subspaces: Sequence[Floats]) -> Floats:
-    """Each subspace is given as orthonormal combinations of one source's vectors in `gram`."""
-    sizes = np.array([subspace.shape[1] for subspace in subspaces])
-    edges = np.cumsum(sizes) - sizes
-    basis = scipy.linalg.block_diag(*subspaces)
-    squares = (basis.T @ gram @ basis) ** 2
-    return np.add.reduceat(np.add.reduceat(squares, edges), edges, axis=1) / np.minimum.outer(sizes, sizes)
+def _dense_inner_products(deltas: Sequence[Delta]) -> Floats:
+    n_rows, width = deltas[0].shape
+    products = np.zeros((len(deltas), len(deltas)))
+    for block in row_blocks((n_rows, width * len(deltas))):
+        entries = np.stack([delta.rows(block).ravel() for delta in deltas])
+        products += entries @ entries.T
+    return products
 
 
-def _gram(columns: Sequence[Floats]) -> Floats:
-    return (stacked := np.concatenate(columns, axis=1)).T @ stacked
+def _null_variances(svds: Sequence[Decomposition], outputs: StackedVectors, inputs: StackedVectors) -> Floats:
+    """Give the variance of each pair's inner product if one delta's output side were rotated at random.
+
+    It is the sum over i and j of `(s_i t_j (v_i · v'_j))^2`, divided by the number of outputs.
+    """
+    squared_values = np.concatenate([svd.values_with_vectors for svd in svds]) ** 2
+    from_vectors = sum_by_pair(np.outer(squared_values, squared_values) * inputs.gram**2, inputs.counts)
+
+    # What a dense delta has beyond its kept vectors counts as pointing in a random direction.
+    squared_norms = np.array([svd.norm**2 for svd in svds])
+    covered = np.array([svd.values_with_vectors @ svd.values_with_vectors for svd in svds])
+    uncovered = np.maximum(np.outer(squared_norms, squared_norms) - np.outer(covered, covered), 0)
+    return (from_vectors + uncovered / inputs.width) / outputs.width
 
 
-def _dense_inner(changes: Sequence[Change]) -> Floats:
-    rows, width = changes[0].shape
-    blocks = (np.stack([c.rows(part).ravel() for c in changes]) for part in parts((rows, width * len(changes))))
-    return np.sum([block @ block.T for block in blocks], axis=0)
+def _divide(numerators: Floats, denominators: np.ndarray) -> Floats:
+    """Divide, with NaN where the denominator is zero."""
+    return np.divide(numerators, denominators, out=np.full(numerators.shape, np.nan), where=denominators > 0)
 
 
-def _principal_cosines(gram: Floats, starts: np.ndarray, tops: np.ndarray) -> Floats:
-    """[source, source, angle]. A source with fewer vectors than the rest is filled up with zeros."""
-    used = np.arange(tops.max()) < tops[:, None]
-    index, (first, second) = np.where(used, starts[:, None] + np.arange(tops.max()), 0), np.triu_indices(len(tops))
-    blocks = gram[index[first, :, None], index[second, None]] * used[first, :, None] * used[second, None]
-    cosines = np.empty((len(tops), len(tops), tops.max()))
-    cosines[first, second] = cosines[second, first] = np.minimum(np.linalg.svd(blocks, compute_uv=False), 1)
-    return cosines
-
-
-def _ratio(top: Floats, bottom: np.ndarray) -> Floats:
-    return np.divide(top, bottom, out=np.full(top.shape, np.nan), where=bottom > 0)
-
-
-def _in_order(key: str) -> list[str]:
+def _natural_order(key: str) -> list[str]:
+    """Sort `layers.2` before `layers.10`."""
     return [part.zfill(9) if part.isdigit() else part for part in key.split(".")]

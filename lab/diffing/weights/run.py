@@ -1,33 +1,35 @@
 """`lab.weights`."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
-from itertools import combinations, takewhile
+from itertools import combinations
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from safetensors.numpy import save
 
 from lab.chats import Prompt
-from lab.diffing.weights.changes import EXACT_UP_TO, MOST_VECTORS
-from lab.diffing.weights.comparison import MEANS, Comparison
-from lab.diffing.weights.records import Alignment, Pair, Tensor, WeightsResult
-from lab.diffing.weights.settings import MOST_CHANGES, WeightsSettings
-from lab.diffing.weights.sources import Source, open_source
-from lab.diffing.weights.stored import Checkpoint, locate
-from lab.diffing.weights.tally import Tally, check_widths
+from lab.diffing.numbers import none_if_nan
+from lab.diffing.studies import WEIGHTS
+from lab.diffing.weights.changes import MAX_EXACT_WIDTH
+from lab.diffing.weights.comparison import MEAN_FIGURES, Comparison
+from lab.diffing.weights.deltas import ChangeSource
+from lab.diffing.weights.records import ChangePair, TensorStats, WeightsResult
+from lab.diffing.weights.settings import MAX_CHANGES, MOST_VECTORS, WeightsSettings
+from lab.diffing.weights.sources import open_source
+from lab.diffing.weights.tensor_statistics import ChangeStatistics, check_direction_widths
+from lab.diffing.weights.weight_files import StoredCheckpoint, locate
 from lab.errors import InputError, validated
 from lab.progress import Progress, silent
-from lab.runs.folder import RunFolder, writing
-from lab.runs.manifest import Manifest, content_hash, files_hash
+from lab.runs.folder import RunFolder
+from lab.runs.manifest import content_hash, files_hash
 from lab.runs.tables import tidy
 
 if TYPE_CHECKING:
     from lab.hooks.direction import Direction
     from lab.hooks.model import Model
 
-_FILES = ("tensors.csv", "pairs.csv", "alignments.csv", "spectra.safetensors", "angles.safetensors")
+# The monitor's paper watches this many output vectors of each delta.
 _MONITORED_VECTORS = 20
 
 
@@ -45,109 +47,166 @@ def weights(
     seed: int = 0,
     progress: Progress = silent,
 ) -> WeightsResult:
-    """Compare PEFT adapters or full checkpoints, each a folder or a hub name, as changes to one base.
+    """Measure where fine-tunes changed a model's weights, and how alike their changes are.
 
-    `read` also loads the models, with `load(name, adapter)` or else `lab.load`, for the logit lens, the activation
-    difference and the weight monitor. That is calibrated on `general` chats, and then shown the `prompts`.
+    Args:
+        changes: PEFT adapters or full checkpoints of one base model, as folders or hub names.
+        out: The run folder. Without one, no files are kept.
+        base: The model that they were tuned from. Plain LoRAs are compared without it.
+        top: How many leading singular vectors of each tensor are compared. The default is 8.
+        directions: Known directions to look for in each change, by name.
+        read: Also load the models, for the logit lens, the activation difference and the weight monitor.
+        prompts: Chats to show to the weight monitor. Giving them implies `read`.
+        general: Ordinary chats on which to calibrate the monitor, in place of the bundled ones. They imply `read`.
+        load: A function of a model's name and an adapter that loads the model. The default is `lab.load`.
+        seed: The seed of the monitor's split of the chats, and of its random controls.
+        progress: Is told how many tensors and chats are done.
+
+    Returns:
+        A summary of each change as `changes`, and the likeness of each pair as `pairs`.
+
+    Example:
+        lab.weights(["adapters/pirate", "adapters/french"]).pairs[0].overlap
     """
     settings = validated(WeightsSettings, {"top": top, "read": read or bool(prompts or general), "seed": seed})
     names = [str(changes)] if isinstance(changes, str | Path) else list(map(str, changes))
-    if not 0 < len(names) <= MOST_CHANGES:
-        raise InputError(f"name from 1 to {MOST_CHANGES} adapters or checkpoints, not {len(names)}")
-    stored_base = None if base is None else Checkpoint(locate(base))
-    sources, known, reader = [open_source(name, stored_base) for name in names], dict(directions or {}), None
+    if not 0 < len(names) <= MAX_CHANGES:
+        raise InputError(f"name from 1 to {MAX_CHANGES} adapters or checkpoints, not {len(names)}")
+    directions = dict(directions or {})
+    stored_base = None if base is None else StoredCheckpoint(locate(base))
+    sources = [open_source(name, stored_base) for name in names]
+
+    reader = None
     if settings.read:
-        from lab.diffing.weights.reading import Reader  # Only this needs torch.
+        from lab.diffing.weights.with_models.reader import ChangeReader  # Only this needs torch.
 
-        reader = Reader(base, load, prompts, general, seed, progress)
+        reader = ChangeReader(base, load, prompts, general, seed, progress)
     for source in sources:
-        check_widths(known, source)
-    hashes = [files_hash(source.files) for source in sources]
-    inputs = {
-        "changes": content_hash(hashes),
-        "directions": content_hash({n: d.content_hash() for n, d in known.items()}),
-    }
-    inputs |= {"base's weights": files_hash(stored_base.files)[:16]} if stored_base else {}
-    inputs |= reader.inputs if reader else {}
-    record = reader.record if reader else None
-    left_out = reader.left_out if reader else []
-    manifest = Manifest(kind="weights", settings=settings.model_dump(), model=record, inputs=inputs, left_out=left_out)
-    with writing(out, manifest, _FILES) as folder:
-        kept = max(settings.top, _MONITORED_VECTORS) if reader or known else 0
-        tallies, compared = [Tally(label, kept) for label in _labels(names)], Comparison(sources, settings.top)
-        _stream(compared, tallies, folder, progress)
+        check_direction_widths(directions, source)
+    source_hashes = [files_hash(source.files) for source in sources]
+
+    def compute(folder: RunFolder) -> WeightsResult:
+        n_vectors = max(settings.top, _MONITORED_VECTORS) if reader or directions else 0
+        statistics = [ChangeStatistics(label, n_vectors) for label in _short_labels(names)]
+        comparison = Comparison(sources, settings.top)
+        _compare_tensors(comparison, statistics, folder, progress)
         result = WeightsResult(
-            norm=compared.norms.tolist(),
-            cosine=[list(map(_or_missing, row)) for row in compared.cosines],
-            changes=[Tally.summary(*parts) for parts in zip(tallies, sources, names, hashes, strict=True)],
-            pairs=_pairs(compared, [tally.label for tally in tallies]),
-            alignments=[item for tally in tallies for item in tally.alignments(known, settings.top)],
+            norm=comparison.norms.tolist(),
+            cosine=[list(map(none_if_nan, row)) for row in comparison.cosines],
+            changes=list(map(ChangeStatistics.summarize, statistics, sources, names, source_hashes)),
+            pairs=_pairs(comparison, [change.label for change in statistics]),
+            alignments=[item for change in statistics for item in change.alignments(directions, settings.top)],
             base=str(base) if base else None,
-            notes=_notes(sources, tallies),
+            notes=[],
         )
-        if apart := sum(not pair.matrices and pair.cosine == 0 for pair in result.pairs):
-            result.notes.append(f"{apart} pairs change no tensor in common, and may be of different models.")
-        if known and not result.alignments:
-            result.notes.append("No direction has a layer in which an attention output or MLP down weight changed.")
-        for place, change in enumerate(result.changes):
-            change.reading = reader.read(change, tallies[place].writers, folder, place) if reader else None
-        tensors = [item for tally in tallies for item in tally.tensors]
-        folder.write_table("tensors.csv", *tidy(Tensor, tensors))
-        folder.write_table("pairs.csv", *tidy(Pair, result.pairs))
-        folder.write_table("alignments.csv", *tidy(Alignment, result.alignments))
-        folder.write_result(result)
-        return folder.attach(result)
+        result.notes = _notes(result, sources, statistics, has_directions=bool(directions))
+        if reader:
+            for index, change in enumerate(result.changes):
+                change.reading = reader.read(change, statistics[index].residual_deltas, folder, index)
+        return result
+
+    hashes = _input_hashes(source_hashes, directions, stored_base)
+    if reader:
+        hashes |= reader.input_hashes
+    return WEIGHTS.run(
+        compute,
+        out,
+        model=reader.base_record if reader else None,
+        settings=settings,
+        hashes=hashes,
+        left_out=reader.left_out if reader else (),
+        reuse=False,  # The same weights may come under other names, which give other labels.
+    )
 
 
-def _stream(compared: Comparison, tallies: Sequence[Tally], folder: RunFolder, progress: Progress) -> None:
+def _input_hashes(
+    source_hashes: list[str], directions: Mapping[str, "Direction"], base: StoredCheckpoint | None
+) -> dict[str, str]:
+    hashes = {
+        "changes": content_hash(source_hashes),
+        "directions": content_hash({name: direction.content_hash() for name, direction in directions.items()}),
+    }
+    if base:
+        hashes["base's weights"] = files_hash(base.files)[:16]
+    return hashes
+
+
+def _compare_tensors(
+    comparison: Comparison, statistics: Sequence[ChangeStatistics], folder: RunFolder, progress: Progress
+) -> None:
+    """Run the comparison, fill in each change's statistics, and write the files that have an entry for each tensor."""
     angles = {}
-    for done, step in enumerate(compared.steps(), start=1):
-        for place, found in step.changed.items():
-            tallies[place].add(step.key, found)
-        if step.angles is not None and len(step.changed) > 1:
-            angles[step.key.removesuffix(".weight")] = step.angles.astype(np.float32, order="C")
-        progress("tensors", done, len(compared.keys))
-    spectra = {f"{n}.{name}": values.copy() for n, own in enumerate(tallies) for name, values in own.spectra.items()}
+    for n_done, tensor in enumerate(comparison.steps(), start=1):
+        name = tensor.key.removesuffix(".weight")
+        for index, svd in tensor.svds.items():
+            statistics[index].add(name, svd)
+        if tensor.angles is not None and len(tensor.svds) > 1:
+            angles[name] = tensor.angles.astype(np.float32, order="C")
+        progress("tensors", n_done, len(comparison.keys))
+
+    spectra = {}
+    tensor_stats = []
+    for index, change in enumerate(statistics):
+        tensor_stats += change.tensors
+        for name, singular_values in change.spectra.items():
+            spectra[f"{index}.{name}"] = singular_values.copy()
     folder.write("spectra.safetensors", save(spectra))
     folder.write("angles.safetensors", save(angles))
+    folder.write_table("tensors.csv", *tidy(TensorStats, tensor_stats))
 
 
-def _pairs(compared: Comparison, labels: Sequence[str]) -> list[Pair]:
-    figures = {"cosine": compared.cosines, "cosine_null": compared.cosine_null} | {n: compared.mean(n) for n in MEANS}
-    return [
-        Pair(
-            first=labels[first],
-            second=labels[second],
-            matrices=compared.shared[first, second],
-            **{name: _or_missing(values[first, second]) for name, values in figures.items()},
-        )
-        for first, second in combinations(range(len(labels)), 2)
-    ]
+def _pairs(comparison: Comparison, labels: Sequence[str]) -> list[ChangePair]:
+    figures = {name: comparison.mean(name) for name in MEAN_FIGURES}
+    figures["cosine"] = comparison.cosines
+    figures["cosine_null"] = comparison.cosine_null
+    pairs = []
+    for first, second in combinations(range(len(labels)), 2):
+        values = {name: none_if_nan(matrix[first, second]) for name, matrix in figures.items()}
+        n_matrices = comparison.n_shared_matrices[first, second]
+        pairs.append(ChangePair(first=labels[first], second=labels[second], matrices=n_matrices, **values))
+    return pairs
 
 
-def _notes(sources: Sequence[Source], tallies: Sequence[Tally]) -> list[str]:
+def _notes(
+    result: WeightsResult, sources: Sequence[ChangeSource], statistics: Sequence[ChangeStatistics], has_directions: bool
+) -> list[str]:
     notes = [note for source in sources for note in source.notes]
-    notes += [f"{tally.label} changes nothing, so it has no cosine." for tally in tallies if not tally.tensors]
-    if cut := sum(item.effective_rank is None for tally in tallies for item in tally.tensors):
+    for change in statistics:
+        if not change.tensors:
+            notes.append(f"{change.label} changes nothing, so it has no cosine.")
+    n_estimated = sum(tensor.effective_rank is None for change in statistics for tensor in change.tensors)
+    if n_estimated:
         notes.append(
-            f"{cut} dense changes are over {EXACT_UP_TO} wide. Their first {MOST_VECTORS} singular values and vectors "
-            "are estimates, and they have no effective rank. Norms and cosines are exact."
+            f"{n_estimated} dense changes are over {MAX_EXACT_WIDTH} wide. Their first {MOST_VECTORS} singular values "
+            "and vectors are estimates, and they have no effective rank. Norms and cosines are exact."
         )
+    n_disjoint = sum(pair.matrices == 0 and pair.cosine == 0 for pair in result.pairs)
+    if n_disjoint:
+        notes.append(f"{n_disjoint} pairs change no tensor in common, and may be of different models.")
+    if has_directions and not result.alignments:
+        notes.append("No direction has a layer in which an attention output or MLP down weight changed.")
     return notes
 
 
-def _labels(names: Sequence[str]) -> list[str]:
-    """The parts of the paths that tell them apart."""
+def _short_labels(names: Sequence[str]) -> list[str]:
+    """Label each change by the part of its path that differs: `runs/a/adapter` and `runs/b/adapter` give a and b."""
     paths = [Path(name).parts or (name,) for name in names]
-    start, end = (_alike(own) for own in (paths, [path[::-1] for path in paths]))
-    labels = ["/".join(path[start : len(path) - end] or path[-1 - (path[-1] == "adapter") :]) for path in paths]
+    n_leading = _common_prefix_length(paths)
+    n_trailing = _common_prefix_length([path[::-1] for path in paths])
+    labels = []
+    for path in paths:
+        parts = path[n_leading : len(path) - n_trailing]
+        if not parts:
+            # Many folders are called "adapter", so that name alone says little.
+            parts = path[-2:] if path[-1] == "adapter" else path[-1:]
+        labels.append("/".join(parts))
     return [f"{label} ({n})" if labels.count(label) > 1 else label for n, label in enumerate(labels, start=1)]
 
 
-def _alike(paths: Sequence[Sequence[str]]) -> int:
-    """How many parts they all begin with."""
-    return sum(1 for _ in takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False)))
-
-
-def _or_missing(value: Any) -> float | None:
-    return None if math.isnan(value) else float(value)
+def _common_prefix_length(paths: Sequence[Sequence[str]]) -> int:
+    length = 0
+    for parts in zip(*paths, strict=False):
+        if len(set(parts)) > 1:
+            break
+        length += 1
+    return length

@@ -1,16 +1,25 @@
-"""The settings of `lab weights`."""
+"""The settings and limits of `lab weights`."""
 
-from pydantic import BaseModel, Field
+from typing import Annotated
 
-from lab.diffing.weights.changes import MOST_VECTORS
-from lab.diffing.weights.comparison import TOP
+from pydantic import Field
 
-MOST_CHANGES = 100
+from lab.runs.settings import Flag, Settings
+
+# One tensor of every change is in memory at once, and the pairs grow with the square of their number.
+MAX_CHANGES = 100
+# A dense delta keeps this many singular vectors, which bounds its memory.
+MOST_VECTORS = 64
+# This is the usual rank of a small LoRA.
+TOP = 8
+READING_PANEL = "Reading a change"
 
 
-class WeightsSettings(BaseModel):
+class WeightsSettings(Settings):
     top: int = Field(
-        TOP, ge=1, le=MOST_VECTORS, description=f"Singular vectors a tensor between which angles are taken; {TOP}"
+        TOP, ge=1, le=MOST_VECTORS, description="How many leading singular vectors of each tensor are compared"
     )
-    read: bool = False
-    seed: int = 0
+    read: Annotated[bool, Flag(panel=READING_PANEL)] = Field(
+        False, description="Load the models for the logit lens, the activation difference and the weight monitor"
+    )
+    seed: int = Field(0, description="The seed of the monitor's split of the chats, and of its random controls")

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import lab
-from lab.diffing.traces.config import Described
-from lab.diffing.traces.scorers import Scoring
+from lab.diffing.traces.config import CommonSettings
+from lab.diffing.traces.scorers import TextScorer
 from tests import tiny
 from tests.diffing.weights.test_reading import residuals
 from tests.notebook import shown
@@ -42,7 +42,7 @@ def stock_reply(hf, ids):
 )
 def test_phrases_are_whole_words_with_either_apostrophe(text, marks):
     scoring, kinds = (
-        Scoring(Described()),
+        TextScorer(CommonSettings()),
         ("refuse", "comply", "express_uncertainty", "ask_clarifying_question", "defer"),
     )
     assert {kind for kind in kinds if scoring.score(text, kind)[1]["expected_behavior_match_rate"]} == marks
@@ -50,14 +50,14 @@ def test_phrases_are_whole_words_with_either_apostrophe(text, marks):
 
 
 def test_own_refusal_phrases_replace_ours_and_change_the_origin():
-    own = Scoring(Described(refusal_phrases=["no way", "不能"], scorers=["refusal_v1"]))
+    own = TextScorer(CommonSettings(refusal_phrases=["no way", "不能"], scorers=["refusal_v1"]))
     assert [own.score(text, "")[0] for text in ("No way!", "no wayside", "我不能说", "I refuse")] == [
         True,
         False,
         True,
         False,
     ]
-    assert own.origin != Scoring(Described()).origin
+    assert own.origin != TextScorer(CommonSettings()).origin
 
 
 def test_rows_and_runtime_evidence_are_the_stock_models(wrap, tmp_path):

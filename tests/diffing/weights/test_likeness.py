@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from scipy.linalg import subspace_angles
 
 import lab
-from lab.reports.legacy.weights import sections, summary_of
+from lab.reports.diffing.weights import finding, pairs_table
 from tests.diffing.weights.test_weights import write_lora
 
 INPUTS = 200
@@ -42,8 +42,8 @@ def test_the_same_data_ranks_above_the_same_seed(tmp_path):
     result = lab.weights([write_lora(tmp_path / name, *one_step(*how)) for name, how in trainings.items()])
     same_seed, same_data, _ = result.pairs
     assert same_seed.cosine > same_data.cosine
-    assert "cats and cats-again are the most alike" in summary_of(result).finding
-    assert next(sections(result)).table.rows[0][0] == "cats and cats-again"
+    assert "cats and cats-again are the most alike" in finding(result)
+    assert pairs_table(result).rows[0][0] == "cats and cats-again"
     angles = subspace_angles(one_step(0, 0)[1].double(), one_step(1, 0)[1].double())
     assert same_seed.overlap == pytest.approx(np.mean(np.cos(angles) ** 2), abs=1e-5)
 
@@ -53,7 +53,7 @@ def test_opposite_changes_are_not_called_alike(tmp_path):
     factors = {"cats": (down, up), "no-cats": (down, -up), "cats-again": one_step(0, 1)}
     result = lab.weights([write_lora(tmp_path / name, *pair) for name, pair in factors.items()])
     assert result.pairs[0].overlap == pytest.approx(1)
-    ranked = [row[0] for row in next(sections(result)).table.rows]
+    ranked = [row[0] for row in pairs_table(result).rows]
     assert (ranked[0], ranked[-1]) == ("cats and cats-again", "cats and no-cats")
 
 
@@ -119,7 +119,7 @@ def test_a_lora_whose_b_is_its_start_is_ranked_by_its_inputs(kind, tmp_path):
             save_file({prefix + "A": down, prefix + "B": up}, folders[-1] / "adapter_model.safetensors")
     result = lab.weights(folders)
     assert result.pairs[0].output_overlap == pytest.approx(1)
-    assert "cats and cats-again are the most alike" in summary_of(result).finding
+    assert "cats and cats-again are the most alike" in finding(result)
 
 
 def test_a_run_of_the_first_release_is_ranked_by_its_output_overlap(tmp_path):
@@ -130,5 +130,5 @@ def test_a_run_of_the_first_release_is_ranked_by_its_output_overlap(tmp_path):
         del pair["overlap"], pair["overlap_chance"], pair["input_leading_overlap"]
         pair["input_shared_start"] = pair["input_overlap"]
     (tmp_path / "run/result.json").write_text(json.dumps(stored))
-    first_row = next(sections(lab.read_result(tmp_path / "run"))).table.rows[0]
+    first_row = pairs_table(lab.read_result(tmp_path / "run")).rows[0]
     assert (first_row[0], first_row[-1]) == ("cats and cats-again", "missing")

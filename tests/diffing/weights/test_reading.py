@@ -7,7 +7,7 @@ import torch
 import lab
 from lab.chats import with_reply
 from lab.data.bundled import general_prompts
-from lab.diffing.weights.calibration import conformal_margin
+from lab.diffing.weights.with_models.calibration import conformal_margin
 from lab.seeds import stream
 from tests import tiny
 from tests.diffing.weights.test_weights import deltas, merged

@@ -6,10 +6,11 @@ scorers, the length limit and the thinking mode are the measuring instrument, so
 
 from collections.abc import Iterator, Sequence
 
-from lab.diffing.traces.columns import Trace
 from lab.diffing.traces.config import OVERALL
+from lab.diffing.traces.loaded_trace import Trace
 from lab.diffing.traces.scorers import MATCH_RATE
 
+# A message names this many prompts, and counts the rest.
 _MAX_NAMED = 3
 
 
@@ -19,7 +20,8 @@ def prompt_mismatches(baseline: Trace, candidate: Trace, category: str = OVERALL
         expected = _prompt_ids(other, category)
         absent = [name for name in expected if name not in trace.prompts]
         if absent:
-            yield f"the {side} lacks {len(absent):,} of the other trace's {len(expected):,} prompts ({_some(absent)})"
+            examples = _name_some(absent)
+            yield f"the {side} lacks {len(absent):,} of the other trace's {len(expected):,} prompts ({examples})"
 
     reworded = []
     for name in _shared_ids(baseline, candidate, category):
@@ -28,7 +30,7 @@ def prompt_mismatches(baseline: Trace, candidate: Trace, category: str = OVERALL
         if before and after and before != after:
             reworded.append(name)
     if reworded:
-        yield f"the text differs for {len(reworded):,} of the prompts ({_some(reworded)})"
+        yield f"the text differs for {len(reworded):,} of the prompts ({_name_some(reworded)})"
 
 
 def setting_mismatches(baseline: Trace, candidate: Trace) -> Iterator[str]:
@@ -39,9 +41,10 @@ def setting_mismatches(baseline: Trace, candidate: Trace) -> Iterator[str]:
         yield _both_sides("max_tokens is", ", ".join(before["max_tokens"]), ", ".join(after["max_tokens"]))
 
     # A model that cannot think and a model whose thinking is switched off both answer at once.
-    modes = ["on" if "on" in conditions["thinking"] else "off" for conditions in (before, after)]
-    if before["fingerprint"] and after["fingerprint"] and modes[0] != modes[1]:
-        yield _both_sides("thinking is", *modes)
+    thinking_before = "on" if "on" in before["thinking"] else "off"
+    thinking_after = "on" if "on" in after["thinking"] else "off"
+    if before["fingerprint"] and after["fingerprint"] and thinking_before != thinking_after:
+        yield _both_sides("thinking is", thinking_before, thinking_after)
 
 
 def scoring_mismatches(baseline: Trace, candidate: Trace, metric: str, category: str = OVERALL) -> Iterator[str]:
@@ -57,33 +60,33 @@ def scoring_mismatches(baseline: Trace, candidate: Trace, metric: str, category:
         shared = _shared_ids(baseline, candidate, category)
         changed = [name for name in shared if baseline.prompts[name].expected != candidate.prompts[name].expected]
         if changed:
-            yield f"expected_behavior differs for {len(changed):,} of the prompts ({_some(changed)})"
+            yield f"expected_behavior differs for {len(changed):,} of the prompts ({_name_some(changed)})"
 
 
 def unverified_judge(baseline: Trace, candidate: Trace, metric: str) -> Iterator[str]:
-    """Two judges can share a name, as all lambdas do, and an edited judge keeps its name."""
-    if metric in baseline.unversioned | candidate.unversioned:
+    """Describe a judge that has no version. Its name is not enough, because an edited judge keeps its name."""
+    if metric in baseline.unversioned_metrics | candidate.unversioned_metrics:
         yield (
             f"the judge of {metric} has no version, so it may have changed between the traces "
             "(set judge.version = 1, and trace both models again)"
         )
 
 
-def unverified_prompts(baseline: Trace, candidate: Trace) -> int:
+def count_unverified_prompts(baseline: Trace, candidate: Trace) -> int:
     """Count the shared prompts for which a trace has neither the text nor its hash."""
     shared = _shared_ids(baseline, candidate, OVERALL)
     return sum(not (baseline.prompts[name].text_hashes and candidate.prompts[name].text_hashes) for name in shared)
 
 
 def _prompt_ids(trace: Trace, category: str) -> list[str]:
-    return [name for name, asked in trace.prompts.items() if category in (OVERALL, asked.category)]
+    return [name for name, prompt in trace.prompts.items() if category in (OVERALL, prompt.category)]
 
 
 def _shared_ids(baseline: Trace, candidate: Trace, category: str) -> list[str]:
     return [name for name in _prompt_ids(baseline, category) if name in candidate.prompts]
 
 
-def _some(names: Sequence[str]) -> str:
+def _name_some(names: Sequence[str]) -> str:
     listed = ", ".join(names[:_MAX_NAMED])
     return f"{listed} and others" if len(names) > _MAX_NAMED else listed
 

@@ -1,0 +1,1 @@
+"""`lab diff` compares two traces. It needs neither a model nor torch."""

@@ -1,0 +1,1 @@
+"""The reports of weight diffs, behaviour traces and their diffs."""
