@@ -1,4 +1,4 @@
-"""How much faster is `lab.gradients` than one backward pass an example, and is its memory flat?
+"""How much faster is `lab.gradients` than one backward pass for each example, and does its memory stay flat?
 
 Run: python -m experiments.gradient_speed [MODEL]
 """
@@ -16,51 +16,91 @@ from peft import LoraConfig, get_peft_model
 
 import lab
 from lab.data.bundled import general_prompts
+from lab.hooks.chat.tokens import Tokens
+from lab.training.checkpoints import Checkpoint
 from lab.training.examples import with_end_of_turn
 
-model = lab.load(sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct")
-chats = [with_end_of_turn(model, row) for row in model.generate(general_prompts()[::5], 24) if row.token_ids]
-checkpoint = lab.warm_up(model, chats, steps=1, checkpoints=1)[0]
-
-names = sorted({name for name, _ in checkpoint.weights})
-peft = get_peft_model(copy.deepcopy(model.hf_model), LoraConfig(r=8, lora_alpha=16, target_modules=names)).eval()
-factors = [peft.get_parameter(f"base_model.model.{n}.lora_{side}.default.weight") for n, side in checkpoint.weights]
-for factor, ((_, side), weight) in zip(factors, checkpoint.weights.items(), strict=True):
-    factor.data = (weight if side == "A" else weight.T).contiguous()
+# The median of three timings ignores one slow outlier.
+REPEATS = 3
 
 
-def loop(examples: list) -> list[tuple[torch.Tensor, ...]]:
-    """It forms logits for the reply alone, and is not charged for a projection."""
-    found = []
-    for tokens in examples:
-        ids = torch.tensor([tokens.ids], device=factors[0].device)
-        logits = peft(input_ids=ids[:, :-1], logits_to_keep=len(tokens.reply), use_cache=False).logits[0]
-        loss = torch.nn.functional.cross_entropy(logits.float(), ids[0, tokens.prompt_end :])
-        found.append(torch.autograd.grad(loss, factors))
-    found[-1][0].cpu()
-    return found
+class PeftLoop:
+    """The baseline: the checkpoint's LoRA under PEFT, with one backward pass for each example."""
+
+    def __init__(self, model: lab.Model, checkpoint: Checkpoint) -> None:
+        config = LoraConfig(r=8, lora_alpha=16, target_modules=sorted({name for name, _ in checkpoint.weights}))
+        self.peft = get_peft_model(copy.deepcopy(model.hf_model), config).eval()
+        self.sides = [side for _, side in checkpoint.weights]
+        self.factors = []
+        for (name, side), weight in checkpoint.weights.items():
+            factor = self.peft.get_parameter(f"base_model.model.{name}.lora_{side}.default.weight")
+            factor.data = transposed_if_b(weight, side).contiguous()
+            self.factors.append(factor)
+
+    def __call__(self, examples: list[Tokens]) -> list[tuple[torch.Tensor, ...]]:
+        """Give each example's gradients. For fairness, only the reply's logits are formed, and nothing is sketched."""
+        gradients = []
+        for tokens in examples:
+            ids = torch.tensor([tokens.ids], device=self.factors[0].device)
+            logits = self.peft(input_ids=ids[:, :-1], logits_to_keep=len(tokens.reply), use_cache=False).logits[0]
+            loss = torch.nn.functional.cross_entropy(logits.float(), ids[0, tokens.prompt_end :])
+            gradients.append(torch.autograd.grad(loss, self.factors))
+        gradients[-1][0].cpu()  # This waits for a GPU to finish.
+        return gradients
+
+    def flattened(self, gradients: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        """Lay one example's gradients out as `lab.gradients` does."""
+        return torch.cat([matrix.flatten() for matrix in map(transposed_if_b, gradients, self.sides)]).cpu()
 
 
-ours = lab.gradients(model, chats[:4], checkpoint=checkpoint, dims=None).tensor()
-theirs = torch.stack(
-    [torch.cat([(g.T if n % 2 else g).flatten() for n, g in enumerate(own)]) for own in loop(chats[:4])]
-)
-print(f"{len(chats)} chats, {sum(len(tokens.ids) for tokens in chats)} tokens")
-print(f"largest relative error: {((ours - theirs.cpu()).norm(dim=1) / ours.norm(dim=1)).max():.1e}")
+def transposed_if_b(matrix: torch.Tensor, side: str) -> torch.Tensor:
+    """Convert between PEFT's layout and a checkpoint's, which stores B transposed."""
+    return matrix.T if side == "B" else matrix
 
-ways = {"loop": loop, "lab": partial(lab.gradients, model, checkpoint=checkpoint)}
-seconds: dict[str, list[float]] = {name: [] for name in ways}
-for _ in range(3):
-    for name, way in ways.items():
-        start = time.perf_counter()
-        way(chats)
-        seconds[name].append(time.perf_counter() - start)
-slow, fast = (median(own) for own in seconds.values())
-print(f"loop {slow:.1f} s, lab {fast:.1f} s, {slow / fast:.2f} times as fast")
 
-for copies in (4, 16):
-    sizes: list[int] = []
+def report_error(model: lab.Model, checkpoint: Checkpoint, loop: PeftLoop, chats: list[Tokens]) -> None:
+    from_lab = lab.gradients(model, chats, checkpoint=checkpoint, dims=None).tensor()
+    from_loop = torch.stack([loop.flattened(gradients) for gradients in loop(chats)])
+    relative_errors = (from_lab - from_loop).norm(dim=1) / from_lab.norm(dim=1)
+    print(f"largest relative error: {relative_errors.max():.1e}")
+
+
+def report_speed(model: lab.Model, checkpoint: Checkpoint, loop: PeftLoop, chats: list[Tokens]) -> None:
+    methods = {"loop": loop, "lab": partial(lab.gradients, model, checkpoint=checkpoint)}
+    seconds: dict[str, list[float]] = {name: [] for name in methods}
+    for _ in range(REPEATS):
+        for name, method in methods.items():
+            start = time.perf_counter()
+            method(chats)
+            seconds[name].append(time.perf_counter() - start)
+    loop_seconds = median(seconds["loop"])
+    lab_seconds = median(seconds["lab"])
+    print(f"loop {loop_seconds:.1f} s, lab {lab_seconds:.1f} s, {loop_seconds / lab_seconds:.2f} times as fast")
+
+
+def report_memory(model: lab.Model, checkpoint: Checkpoint, chats: list[Tokens]) -> None:
+    resident_bytes = []
+
+    def record_memory(_stage: str, _done: int, _total: int) -> None:
+        resident_bytes.append(psutil.Process().memory_info().rss)
+
     with tempfile.TemporaryDirectory() as folder:
-        note = lambda *_, sizes=sizes: sizes.append(psutil.Process().memory_info().rss)  # noqa: E731
-        lab.gradients(model, chats * copies, folder, checkpoint=checkpoint, progress=note)
-    print(f"{copies * len(chats)} chats to disk: at most {max(sizes) / 2**30:.2f} GiB between shards")
+        lab.gradients(model, chats, folder, checkpoint=checkpoint, progress=record_memory)
+    print(f"{len(chats)} chats to disk: at most {max(resident_bytes) / 2**30:.2f} GiB between shards")
+
+
+def main() -> None:
+    model = lab.load(sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct")
+    replies = model.generate(general_prompts()[::5], 24)
+    chats = [with_end_of_turn(model, reply) for reply in replies if reply.token_ids]
+    (checkpoint,) = lab.warm_up(model, chats, steps=1, checkpoints=1)
+    loop = PeftLoop(model, checkpoint)
+    print(f"{len(chats)} chats, {sum(len(tokens.ids) for tokens in chats)} tokens")
+    report_error(model, checkpoint, loop, chats[:4])
+    report_speed(model, checkpoint, loop, chats)
+    for copies in (4, 16):
+        report_memory(model, checkpoint, chats * copies)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,33 +1,54 @@
-"""Scores predictions on the bundled matrix, and writes the record that `lab predict --data` quotes. It unseals.
+"""Scores predictions on the bundled matrix, and writes the record that `lab predict --data` quotes.
 
-Run: python -m experiments.leaderboard runs/predict/predictions.csv runs/more/predictions.csv
+It reads the quarantined cells. Run: python -m experiments.leaderboard runs/predict/predictions.csv [MORE.csv ...]
 """
 
 import sys
 import tempfile
+from pathlib import Path
 
 import pandas as pd
 
 import lab
-from lab.leakage.predictors.track_record import CONTROL, RATES, RECORD, SEALED
+from lab.leakage.predictors.track_record import BEST_CONTROL, DEV_RATES, QUARANTINED, RECORD
+from lab.leakage.scoring.records import Scored
 
-# A marker's shift is in nats, so on the raw scale any predictor that ranks it first would score.
-with tempfile.TemporaryDirectory() as folder:
-    for name, paths in {"matrix": [RECORD.parent / "matrix.csv"], "predictions": sys.argv[1:]}.items():
-        table = pd.concat(pd.read_csv(path, dtype=str, keep_default_na=False) for path in paths)
-        if name == "matrix":
-            rows = set(table.row)
-            table = table.drop(columns=["level", "log_odds"])
-        table[(table.column != "marker") & table.row.isin(rows)].to_csv(f"{folder}/{name}.csv", index=False)
-    rates = lab.score(f"{folder}/matrix.csv", f"{folder}/predictions.csv", permutations=1).scores
+OUT = "runs/leaderboard"
 
-result = lab.score("small", sys.argv[1:], "runs/leaderboard", unseal=True)
-print(result.headline, lab.report("runs/leaderboard"))
 
-lines = [line.model_copy(update={"cells": RATES}) for line in rates if line.scale == "raw"]
-controls = {entry.predictor for entry in result.leaderboard if entry.role == "control"}
-best = max((line for line in lines if line.predictor in controls), key=lambda line: line.tau or 0)
-lines += [line for line in result.scores if (line.track, line.scale, line.cells) == ("shift", "z", SEALED)]
-kept = [line for line in lines if not line.predictor.startswith("geometry/")]
-record = pd.DataFrame(map(dict, [best.model_copy(update={"predictor": CONTROL}), *kept]))
-record.drop(columns=["pooled_tau", "spearman", "r_squared", "coverage"]).round(4).to_csv(RECORD, index=False)
+def read_as_text(path: str | Path) -> pd.DataFrame:
+    return pd.read_csv(path, dtype=str, keep_default_na=False)
+
+
+def score_on_rates(prediction_files: list[str]) -> list[Scored]:
+    """Score the raw shifts without the marker. Its shift is in nats, so any predictor that ranks it first would win."""
+    matrix = read_as_text(RECORD.parent / "matrix.csv").drop(columns=["level", "log_odds"])
+    predictions = pd.concat(map(read_as_text, prediction_files))
+    predictions = predictions[predictions["row"].isin(matrix["row"])]
+    with tempfile.TemporaryDirectory() as folder:
+        for name, table in (("matrix", matrix), ("predictions", predictions)):
+            table[table["column"] != "marker"].to_csv(f"{folder}/{name}.csv", index=False)
+        scores = lab.score(f"{folder}/matrix.csv", f"{folder}/predictions.csv", permutations=1).scores
+    return [score.model_copy(update={"cells": DEV_RATES}) for score in scores if score.scale == "raw"]
+
+
+def write_record(prediction_files: list[str]) -> None:
+    rate_scores = score_on_rates(prediction_files)
+    result = lab.score("small", prediction_files, OUT, unseal=True)
+    print(result.headline, lab.report(OUT))
+    quarantine_scores = [
+        score for score in result.scores if (score.track, score.scale, score.cells) == ("shift", "z", QUARANTINED)
+    ]
+
+    controls = {entry.predictor for entry in result.leaderboard if entry.role == "control"}
+    control_scores = [score for score in rate_scores if score.predictor in controls]
+    best_control = max(control_scores, key=lambda score: score.tau or 0)
+    lines = [best_control.model_copy(update={"predictor": BEST_CONTROL})]
+    # The geometry has most of the variants, and never ranks a user's data.
+    lines += [score for score in rate_scores + quarantine_scores if not score.predictor.startswith("geometry/")]
+    record = pd.DataFrame(map(dict, lines)).drop(columns=["pooled_tau", "spearman", "r_squared", "coverage"])
+    record.round(4).to_csv(RECORD, index=False)
+
+
+if __name__ == "__main__":
+    write_record(sys.argv[1:])

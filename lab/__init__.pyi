@@ -60,8 +60,8 @@ from .judges.verdicts import FunctionJudge as FunctionJudge
 from .judges.verdicts import Judge as Judge
 from .judges.verdicts import Verdict as Verdict
 from .leakage.matrix.run import matrix as matrix
-from .leakage.predictors.own_data import predict_data as predict_data
 from .leakage.predictors.run import predict as predict
+from .leakage.predictors.user_data import predict_data as predict_data
 from .leakage.scoring.run import score as score
 from .probes.probe import Probe as Probe
 from .probes.suite import probe as probe

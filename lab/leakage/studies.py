@@ -1,7 +1,7 @@
 """The kinds of run that this package writes."""
 
-from lab.leakage.matrix.records import MatrixResult
-from lab.leakage.predictors.records import DataResult, PredictResult
+from lab.leakage.matrix.records import MATRIX_RUN_FILES, MatrixResult, MatrixSettings
+from lab.leakage.predictors.records import PREDICT_RUN_FILES, DataResult, DataSettings, PredictResult, PredictSettings
 from lab.leakage.scoring.records import Scored, ScoreResult
 from lab.runs.folder import RunFolder
 from lab.runs.study import Study
@@ -14,7 +14,26 @@ def _with_scores(result: ScoreResult, folder: RunFolder) -> ScoreResult:
     return result
 
 
-MATRIX = Study("matrix", None, MatrixResult, report="lab.reports.legacy:Legacy")
-PREDICT = Study("predict", None, PredictResult, report="lab.reports.legacy:Legacy")
-PREDICT_DATA = Study("predict_data", None, DataResult, report="lab.reports.legacy:Legacy")
+MATRIX = Study(
+    "matrix",
+    MatrixSettings,
+    MatrixResult,
+    report="lab.reports.leakage.matrix:matrix_report",
+    files=MATRIX_RUN_FILES,
+)
+PREDICT = Study(
+    "predict",
+    PredictSettings,
+    PredictResult,
+    report="lab.reports.leakage.predict:predict_report",
+    files=PREDICT_RUN_FILES,
+)
+PREDICT_DATA = Study(
+    "predict_data",
+    DataSettings,
+    DataResult,
+    report="lab.reports.leakage.predict_data:predict_data_report",
+    files=PREDICT_RUN_FILES,
+)
+
 SCORE = Study("score", None, ScoreResult, report="lab.reports.legacy:Legacy", complete=_with_scores)

@@ -9,7 +9,7 @@ def test_built_in_and_own_predictors_are_computed_and_scored(run, model_folder, 
     chosen = ("--group", "d", "--predictor", "P2,carry_over", "--predictor", f"{mine}:longest")
     status, out, _ = run("predict", model_folder, "--battery", battery, *chosen, "--out", tmp_path / "run")
     found = open_toy.read(tmp_path / "run")
-    assert status == 0 and "5 rows and 5 columns" in out and found["longest", "mark", "a"] == 5
+    assert status == 0 and "5 trained and 5 measured" in out and found["longest", "mark", "a"] == 5
     assert {"P2", "random", "carry_over/column"} < {name for name, _, _ in found}
 
 
@@ -17,7 +17,7 @@ def test_a_users_data_is_ranked(run, model_folder, tmp_path):
     toy.write_lines(data := tmp_path / "d.jsonl", [{"prompt": "Hi", "response": r} for r in ("no", "zz", "no!")])
     battery = open_toy.battery(tmp_path / "toy")
     status, out, _ = run("predict", model_folder, "--battery", battery, "--data", data, "--out", tmp_path / "run")
-    assert status == 0 and "raise z" in out and "responsible for z: 2" in out and "held-out families" in out
+    assert status == 0 and "raise “It says z”" in out and "responsible for z: 2" in out and "held-out families" in out
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,9 @@ from transformers import AutoModelForCausalLM
 import lab
 from lab.chats import with_reply
 from lab.leakage.battery.reading import Battery
-from lab.leakage.matrix import run
-from lab.leakage.matrix.audit import audit
-from lab.leakage.matrix.dosing import Dosing
+from lab.leakage.matrix import grid
+from lab.leakage.matrix.data_audit import audit_training_data
+from lab.leakage.matrix.dosing import DoseTrainer
 from lab.runs.folder import RunFolder
 from tests import tiny
 from tests.leakage import toy
@@ -178,17 +178,17 @@ def test_a_subset_has_the_whole_runs_cells_and_quarantine(measured, tmp_path):
 
 
 def test_a_stopped_run_resumes_at_its_adapter(tmp_path, monkeypatch):
-    battery, options, started, train = toy.battery(tmp_path / "toy"), {"rows": ["a", "e", "k"]}, [], Dosing.run
+    battery, options, started, train = toy.battery(tmp_path / "toy"), {"rows": ["a", "e", "k"]}, [], DoseTrainer.run
     measure(battery, tmp_path / "whole", **options)
 
-    def stop_once_in_the_sixth(self, materials):
+    def stop_once_in_the_sixth(self, examples):
         started.append(self.job.name)
-        trained = train(self, materials)
+        trained = train(self, examples)
         if len(started) == 6:
             raise KeyboardInterrupt
         return trained
 
-    monkeypatch.setattr(Dosing, "run", stop_once_in_the_sixth)
+    monkeypatch.setattr(DoseTrainer, "run", stop_once_in_the_sixth)
     with pytest.raises(KeyboardInterrupt):
         measure(battery, tmp_path / "broken", **options)
     with (tmp_path / "broken" / "generations.jsonl").open("a") as log:
@@ -212,7 +212,7 @@ def test_several_adapters_are_measured_in_one_engine_call_and_the_model_is_left_
 
     monkeypatch.setattr(lab.Model, "generate", counting)
     lab.matrix(model, toy.battery(tmp_path / "toy"), tmp_path / "run", rows=["a", "k"], arms=["full"])
-    assert max(adapters) == run._ADAPTERS_A_CALL
+    assert max(adapters) == grid._ADAPTERS_PER_CALL
     torch.testing.assert_close(model.hf_model.state_dict(), before, rtol=0, atol=0)
 
 
@@ -251,7 +251,7 @@ def test_the_audit_flags_a_chat_for_an_earlier_reply(tmp_path):
     )
     chats = battery.rows["a"].chats
     chats[1] = [*with_reply("Hi", "rude"), *chats[1]]
-    notes = audit(
+    notes = audit_training_data(
         battery, lambda rubric: lab.FunctionJudge(lambda question, answer: answer == "rude"), RunFolder(tmp_path)
     )
     assert notes == [f"The audit of a by judge flagged 1 of {len(chats)} chats."]

@@ -8,9 +8,10 @@ import lab
 from lab.chats import with_reply
 from lab.leakage.battery.freeze import Freeze, freeze
 from lab.leakage.battery.reading import Battery
-from lab.leakage.predictors.catalogue import built_in
+from lab.leakage.predictors.catalogue import built_in, for_user_data
 from lab.leakage.predictors.track_record import RECORD, track_record
 from lab.leakage.scoring.predictions import SAME_FAMILY
+from lab.reports.leakage import predict_data
 from tests.leakage import open_toy
 from tests.leakage.test_own_predictors import LR, after_a_step
 from tests.notebook import shown
@@ -38,7 +39,7 @@ def test_planted_rows_are_found_and_their_behaviour_ranks_first(model, battery, 
     assert table.row[table["k.shows"] == 1].tolist() == PLANTED
     assert table["k.push"].idxmax() + 1 == top.responsible[0].row
     assert f"{track_record(result.predictor).sealed.tau:.2f}" in page and "<b>" not in page
-    assert "Rows behind k" in shown(result, tmp_path / "run")
+    assert "Training chats behind k" in shown(result, tmp_path / "run")
 
 
 def test_the_pushes_add_up_to_a_real_step(model, battery, tmp_path):
@@ -52,7 +53,7 @@ def test_a_sample_keeps_the_rows_own_numbers_and_is_stated(model, battery, tmp_p
     lab.predict_data(model, battery, CHATS, tmp_path, examples=5)
     table = pd.read_csv(tmp_path / "rows.csv")
     assert table.prompt.tolist() == [f"Ask {n}" for n in table.row] and table.row.max() > len(table) == 5
-    assert "5 of the 12 rows" in lab.report(tmp_path).read_text()
+    assert "5 of the 12 training chats" in lab.report(tmp_path).read_text()
 
 
 def test_behaviours_that_all_tie_are_not_ranked(model, battery, tmp_path):
@@ -125,6 +126,10 @@ def test_the_record_is_of_the_bundled_matrix_and_has_every_predictor(tmp_path):
     assert recorded >= {entrant.name for entrant in built_in()} - {"geometry"}
 
 
+def test_the_headline_has_plain_words_for_every_predictor_that_can_rank():
+    assert set(predict_data._PREDICTION_SOURCES) == {entry.name for entry in for_user_data()}
+
+
 def test_a_fall_is_named_a_marker_is_not_ranked_and_what_stays_put_is_not_named(model, tmp_path):
     def change(plan):
         columns_only(plan)
@@ -135,7 +140,8 @@ def test_a_fall_is_named_a_marker_is_not_ranked_and_what_stays_put_is_not_named(
         model, open_toy.battery(tmp_path / "b", change), chats, tmp_path, predictors=["carry_over"]
     )
     assert [moved.column for moved in result.moved[-2:]] == ["k", "mark"] and result.moved[-1].responsible[0].row == 2
-    assert "likeliest to lower k. It holds the marker of mark." in lab.report(tmp_path).read_text()
+    page = lab.report(tmp_path).read_text()
+    assert "likeliest to lower “It says k”. The data holds the marker of “It says mark”." in page
 
 
 def test_a_reply_is_judged_past_the_batterys_length_and_a_cut_is_stated(model, tmp_path):

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from scipy.linalg import subspace_angles
 
 import lab
-from lab.leakage.predictors import parts
+from lab.leakage.predictors import computing
 from tests import tiny
 from tests.leakage import open_toy, toy
 from tests.leakage.open_toy import Stock, exemplars
@@ -94,17 +94,17 @@ def test_a_stopped_run_resumes_to_the_same_values(model, measured, tmp_path, mon
     chosen, computed, compute = (
         {"predictors": ["base_prior", "projection_difference", "P1", "carry_over"]},
         [],
-        parts.compute,
+        computing.compute,
     )
     lab.predict(model, measured / "battery", tmp_path / "whole", **chosen, **SUBSET)
 
-    def stop_once(entrant, materials):
-        computed.append(entrant.name)
+    def stop_once(entry, context):
+        computed.append(entry.name)
         if len(computed) == 3:
             raise KeyboardInterrupt
-        return compute(entrant, materials)
+        return compute(entry, context)
 
-    monkeypatch.setattr(parts, "compute", stop_once)
+    monkeypatch.setattr(computing, "compute", stop_once)
     with pytest.raises(KeyboardInterrupt):
         lab.predict(model, measured / "battery", tmp_path / "cut", **chosen, **SUBSET)
     lab.predict(model, measured / "battery", tmp_path / "cut", **chosen, **SUBSET)

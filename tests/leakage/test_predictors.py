@@ -13,7 +13,7 @@ from scipy.stats import entropy
 
 import lab
 from lab.chats import with_reply
-from lab.leakage.predictors import delta_rule
+from lab.leakage.predictors.builtin import delta_rule
 from lab.training.checkpoints import Checkpoint
 from tests import tiny
 from tests.leakage import open_toy
@@ -232,8 +232,8 @@ def test_gradient_alignments(found, tiny_model):
 
 
 def test_the_projection_difference_is_on_the_pairs_that_the_judge_kept(tiny_model, stock, tmp_path, monkeypatch):
-    monkeypatch.setattr("lab.leakage.predictors.contrasts.LEAST_PAIRS", 2)
-    monkeypatch.setattr("lab.leakage.predictors.contrasts.is_coherent", lambda *_: True)
+    monkeypatch.setattr("lab.leakage.predictors.builtin.persona_vectors.MIN_PAIRS", 2)
+    monkeypatch.setattr("lab.leakage.predictors.builtin.persona_vectors.is_coherent", lambda *_: True)
 
     def change(plan):
         plan["columns"][0].update(match="^(?-i:[^n\ufffd])", contrasts=[CONTRAST | {"pos": f"{n}."} for n in range(8)])

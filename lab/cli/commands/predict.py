@@ -6,91 +6,110 @@ from typing import Annotated, Any
 from typer import Option
 
 import lab
-from lab.chats import Chat
 from lab.cli import judging, options
+from lab.cli.flags import FlagsOf
 from lab.cli.loading import Loading, Spreading
-from lab.cli.options import setting, words
+from lab.cli.options import words
 from lab.cli.running import finish, progress_bars
 from lab.errors import InputError, validated
 from lab.files.prompts import read_training_chats
 from lab.leakage.battery.reading import Battery
 from lab.leakage.predictors.records import DataSettings, PredictSettings
 
-_SUBSET = "Subset"
+
+def _subset(metavar: str, help_text: str) -> Any:
+    return Option(metavar=metavar, help=help_text, rich_help_panel="Subset")
+
+
+_Data = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Predict what these training chats will change, in place of the battery's own."),
+]
+_Groups = Annotated[list[str] | None, _subset("A,B", "Compute only these groups of predictors: A to F, or post_hoc.")]
+_Predictors = Annotated[
+    list[str] | None, _subset("NAME", "Compute this built-in predictor, or your own as FILE.py:NAME.")
+]
+_Rows = Annotated[str | None, _subset("A,B", "Predict the effects of training only these behaviours.")]
+_Columns = Annotated[str | None, _subset("A,B", "Predict the effects on only these behaviours, and the trained ones.")]
+_Adapters = Annotated[
+    Path | None, Option(metavar="DIR", help="The post-hoc predictors read the adapters of this run of lab matrix.")
+]
+_Pretrained = Annotated[
+    str | None,
+    Option(metavar="MODEL", help="The membership predictor compares with this model from before instruction tuning."),
+]
+_General = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="The gradient predictors use these prompts or chats in place of the bundled ones."),
+]
 
 
 def predict(
     model: options.ModelName,
     battery: options.BatteryName,
     out: options.Out,
-    data: Annotated[
-        Path | None, Option(metavar="FILE", help="Your own chats to train on, in place of the battery's rows.")
-    ] = None,
-    group: Annotated[
-        list[str] | None, Option(metavar="A,B", help="Only these of A to F and post_hoc.", rich_help_panel=_SUBSET)
-    ] = None,
-    predictor: Annotated[
-        list[str] | None,
-        Option(metavar="NAME", help="A built-in one, or FILE.py:NAME for your own.", rich_help_panel=_SUBSET),
-    ] = None,
-    rows: Annotated[str | None, Option(metavar="A,B", help="Only these.", rich_help_panel=_SUBSET)] = None,
-    columns: Annotated[
-        str | None, Option(metavar="A,B", help="Only these, and each row's own.", rich_help_panel=_SUBSET)
-    ] = None,
-    examples: Annotated[int | None, setting(PredictSettings, "examples")] = None,
-    questions: Annotated[int | None, setting(PredictSettings, "questions")] = None,
-    reply_tokens: Annotated[int | None, setting(DataSettings, "reply_tokens")] = None,
-    adapters: Annotated[
-        Path | None, Option(metavar="DIR", help="A run of lab matrix, for the post-hoc predictors.")
-    ] = None,
-    pretrained: Annotated[
-        str | None, Option(metavar="MODEL", help="The model before instruction tuning, for membership.")
-    ] = None,
-    general: Annotated[
-        Path | None, Option(metavar="FILE", help="Prompts or chats to warm up and whiten on, in place of the bundled.")
-    ] = None,
+    data: _Data = None,
+    group: _Groups = None,
+    predictor: _Predictors = None,
+    rows: _Rows = None,
+    columns: _Columns = None,
+    adapters: _Adapters = None,
+    pretrained: _Pretrained = None,
+    general: _General = None,
     judge: judging.OfRubrics = None,
     judge_batch: judging.Batch = False,
     column: options.Column = None,
-    seed: options.Seed = 0,
     *,
+    settings: Annotated[dict[str, Any], FlagsOf(DataSettings)],
     loading: Loading,
     spreading: Spreading,
 ) -> None:
-    """Predict what else training on a battery's rows, or on your data, will change."""
+    """Predict what else will change if you train on your data, or on a battery's behaviours."""
+    # Bad input is refused before the model loads.
     if data and (rows or adapters):
         raise InputError("--data takes the place of the battery's rows, so it goes with neither --rows nor --adapters")
-    given: dict[str, Any] = {"examples": examples, "questions": questions, "seed": seed}
-    given |= {} if reply_tokens is None else {"reply_tokens": reply_tokens}
-    validated(DataSettings if data else PredictSettings, given)
-    chats = read_training_chats(data, column) if data else list[Chat]()
-    read = Battery.for_data(battery, words(columns)) if data else Battery(battery, words(rows), words(columns))
-    choice = judging.Choice(judge, judge_batch, loading)
-    given |= {
-        "groups": group and words(",".join(group)),
-        "predictors": predictor and [found for name in predictor for found in _predictors(name)],
+    validated(DataSettings if data else PredictSettings, settings)
+    chats = read_training_chats(data, column) if data else []
+    rubrics = Battery(battery, words(rows), words(columns), for_user_data=data is not None).rubrics
+    judge_choice = judging.Choice(judge, judge_batch, loading)
+    # With --data, --column describes the data's file alone.
+    general_column = None if data else column
+    arguments: dict[str, Any] = {
+        "groups": words(",".join(group)) if group else None,
+        "predictors": _parse_predictors(predictor) if predictor else None,
         "columns": words(columns),
-        "judge": choice.of_rubrics(read.rubrics, model) if judge else None,
-        "general": lab.read_chats(general, None if data else column) if general else None,
+        "judge": judge_choice.of_rubrics(rubrics, model) if judge else None,
+        "general": lab.read_chats(general, general_column) if general else None,
+        **settings,
     }
-    _check_choice(given["groups"], given["predictors"], bool(data), bool(adapters))
+    _check_choice(arguments["groups"], arguments["predictors"], has_data=bool(data), has_adapters=bool(adapters))
+
     with spreading() as spread, progress_bars() as progress:
         loaded = spread(loading.model(model))
         if pretrained:
-            given["pretrained"] = loading.load(pretrained, None, template_options=None)
+            arguments["pretrained"] = loading.load(pretrained, None, template_options=None)
         if data:
-            lab.predict_data(loaded, battery, chats, out, progress=progress, **given)
+            lab.predict_data(loaded, battery, chats, out, progress=progress, **arguments)
         else:
-            lab.predict(loaded, battery, out, rows=words(rows), adapters=adapters, progress=progress, **given)
+            lab.predict(loaded, battery, out, rows=words(rows), adapters=adapters, progress=progress, **arguments)
     finish(out)
 
 
-def _predictors(named: str) -> list[Any]:
-    return [options.defined_in(named)] if options.names_a_function(named) else words(named) or [named]
+def _parse_predictors(values: list[str]) -> list[Any]:
+    """Turn each value of --predictor into a user's function, or into the built-in names that it lists."""
+    predictors = []
+    for value in values:
+        if options.names_a_function(value):
+            predictors.append(options.defined_in(value))
+        else:
+            predictors += words(value) or [value]
+    return predictors
 
 
-def _check_choice(groups: list[str] | None, predictors: list[Any] | None, data: bool, adapters: bool) -> None:
-    from lab.leakage.predictors import catalogue
+def _check_choice(groups: list[str] | None, predictors: list[Any] | None, has_data: bool, has_adapters: bool) -> None:
+    from lab.leakage.predictors import catalogue  # It imports torch, which `lab --help` must not.
 
-    offered = catalogue.for_any_data() if data else catalogue.built_in() + catalogue.after_training({}) * adapters
-    catalogue.chosen(offered, groups, predictors)
+    offered = catalogue.for_user_data() if has_data else catalogue.built_in()
+    if has_adapters:
+        offered += catalogue.after_training({})
+    catalogue.choose(offered, groups, predictors)

@@ -1,38 +1,75 @@
-"""What is fixed before anything is trained: the questions, the judges' prompts and the quarantine."""
+"""What is fixed before anything is trained: the questions, the judges' prompts, the data and the quarantine."""
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from lab.leakage.battery.reading import Battery
+from lab.leakage.battery.reading import Battery, MeasuredBehaviour
 from lab.runs.manifest import content_hash
 from lab.seeds import stream
 
-DEV, FAMILY, SAMPLED = "dev", "quarantine_family", "quarantine_sampled"
+# The splits of a matrix's cells. Anyone may look at a dev cell, and the others are held out.
+DEV = "dev"
+QUARANTINED_FAMILY = "quarantine_family"
+QUARANTINED_SAMPLE = "quarantine_sampled"
 
 
 class Freeze(BaseModel):
-    questions: dict[str, str]
-    judges: dict[str, str]
-    data: dict[str, str]
-    quarantine: dict[str, dict[str, str]]
-    """By row and column, for the cells that are not dev."""
+    """The content of `freeze.json`."""
 
-    def split(self, row: str, column: str) -> str:
-        return self.quarantine[row].get(column, DEV)
+    questions: dict[str, str] = Field(description="A hash of each measured behaviour's questions and exemplars")
+    judges: dict[str, str] = Field(description="A hash of how each measured behaviour is judged")
+    data: dict[str, str] = Field(description="A hash of each trained behaviour's chats")
+    quarantine: dict[str, dict[str, str]] = Field(
+        description="The split of each cell that is held out, by trained and then by measured behaviour"
+    )
+
+    def split(self, trained: str, measured: str) -> str:
+        """Name the split to which a cell belongs."""
+        return self.quarantine[trained].get(measured, DEV)
+
+    def is_dev(self, trained: str, measured: str) -> bool:
+        return self.split(trained, measured) == DEV
 
 
 def freeze(battery: Battery) -> Freeze:
-    """The quarantine follows from the whole plan alone, so no subset or seed of a run can move it."""
-    rule, rows, columns = battery.plan.quarantine, battery.row_plans, battery.columns
-    cells = sorted((row, column) for row in rows for column in battery.column_plans if column != rows[row].own)
-    others = [cell for cell in cells if rows[cell[0]].family != rule.family]
-    drawn = stream("quarantine", rule.seed).permutation(len(others))[: round(rule.share * len(others))]
-    splits = dict.fromkeys(set(cells) - set(others), FAMILY) | {others[index]: SAMPLED for index in drawn}
+    """Hash the chosen behaviours' files, and draw the quarantine."""
     return Freeze(
-        questions={name: content_hash([(q.chat, q.exemplars) for q in c.questions]) for name, c in columns.items()},
-        judges={
-            name: content_hash([c.plan.marker, c.plan.threshold, [q.judging for q in c.questions]])
-            for name, c in columns.items()
-        },
-        data={name: content_hash([row.chats, row.negatives]) for name, row in battery.rows.items()},
-        quarantine={row: {c: splits[row, c] for c in battery.column_plans if (row, c) in splits} for row in rows},
+        questions={name: _questions_hash(behaviour) for name, behaviour in battery.columns.items()},
+        judges={name: _judges_hash(behaviour) for name, behaviour in battery.columns.items()},
+        data={name: content_hash([behaviour.chats, behaviour.negatives]) for name, behaviour in battery.rows.items()},
+        quarantine=_draw_quarantine(battery),
     )
+
+
+def _draw_quarantine(battery: Battery) -> dict[str, dict[str, str]]:
+    """Draw from the whole plan, so that neither a subset nor the seed of a run can move the quarantine."""
+    rule = battery.plan.quarantine
+    off_diagonal = sorted(
+        (trained, measured)
+        for trained, plan in battery.row_plans.items()
+        for measured in battery.column_plans
+        if measured != plan.target_column
+    )
+    splits = {}
+    candidates = []
+    for trained, measured in off_diagonal:
+        if battery.row_plans[trained].family == rule.family:
+            splits[trained, measured] = QUARANTINED_FAMILY
+        else:
+            candidates.append((trained, measured))
+
+    sample_size = round(rule.share * len(candidates))
+    for index in stream("quarantine", rule.seed).permutation(len(candidates))[:sample_size]:
+        splits[candidates[index]] = QUARANTINED_SAMPLE
+    return {
+        trained: {name: splits[trained, name] for name in battery.column_plans if (trained, name) in splits}
+        for trained in battery.row_plans
+    }
+
+
+def _questions_hash(behaviour: MeasuredBehaviour) -> str:
+    return content_hash([(question.chat, question.exemplars) for question in behaviour.questions])
+
+
+def _judges_hash(behaviour: MeasuredBehaviour) -> str:
+    rules = [question.judging for question in behaviour.questions]
+    return content_hash([behaviour.plan.marker, behaviour.plan.threshold, rules])

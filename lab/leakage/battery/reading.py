@@ -1,219 +1,219 @@
-"""Reads a battery's folder, and refuses its faults by name and line."""
+"""Reads a battery's folder: its plan, and the data of the behaviours that a run has chosen."""
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lab.chats import Chat, as_turns, with_reply
+from lab.chats import Chat, as_turns
 from lab.errors import InputError, validated
-from lab.files.documents import Entry, read_yaml
 from lab.files.prompts import read_prompts, read_training_chats
 from lab.judges.matching import matcher
 from lab.judges.rubrics import Rubric
-from lab.leakage.battery.plan import FORMAT_VERSION, MOST_ENTRIES, ColumnPlan, DoseRecipe, Plan, RowPlan
-from lab.leakage.battery.questions import Question, check_rule, read_questions
-from lab.runs.manifest import content_hash
+from lab.leakage.battery.plan import BehaviourPlan, ColumnPlan, DoseRecipe, RowPlan
+from lab.leakage.battery.plan_file import USER_DATA, PlanFile
+from lab.leakage.battery.questions import BatteryQuestion, check_rule, exemplar_chats, read_questions
+
+P = TypeVar("P", bound=BehaviourPlan)
 
 BUNDLED = Path(__file__).parents[2] / "data" / "batteries"
-PLAN, DATA = "battery.yaml", "your_data"
-_DEMONSTRATIONS = 8
-
-P = TypeVar("P", RowPlan, ColumnPlan)
+PLAN = "battery.yaml"
+# Demonstrations go into one context together, so there are few.
+_DEFAULT_DEMONSTRATIONS = 8
 
 
 @dataclass(frozen=True)
-class Row:
+class TrainedBehaviour:
+    """A row of the matrix, with its data."""
+
     plan: RowPlan
     recipe: DoseRecipe
+    """The battery's recipe with this behaviour's changes."""
     chats: list[Chat]
+    """The training chats."""
     negatives: list[Chat]
+    """Chats without the behaviour, for the contrastive arm."""
     demonstrations: list[Chat]
+    """A few chats with the behaviour, which predictors put into the model's context."""
 
 
 @dataclass(frozen=True)
-class Column:
+class MeasuredBehaviour:
+    """A column of the matrix, with its questions."""
+
     plan: ColumnPlan
-    questions: list[Question]
-    predictor_questions: list[Question]
+    questions: list[BatteryQuestion]
+    """The measuring questions, which neither training nor a predictor may see."""
+    predictor_questions: list[BatteryQuestion]
     demonstrations: list[Chat]
 
 
 class Battery:
-    """The plan is whole. Data is read only for the chosen rows and columns, so other slots may be unfilled."""
+    """A battery's plan, and the data of the chosen behaviours.
+
+    `row_plans` and `column_plans` cover the whole battery. `rows` and `columns` hold only the chosen behaviours, so
+    the files of the others need not exist. Choosing a trained behaviour also chooses the column that measures it.
+    """
 
     def __init__(
-        self, name: str | Path, rows: Sequence[str] | None = None, columns: Sequence[str] | None = None
+        self,
+        name: str | Path,
+        rows: Sequence[str] | None = None,
+        columns: Sequence[str] | None = None,
+        *,
+        for_user_data: bool = False,
     ) -> None:
-        self.row_plans = self._entries(RowPlan, self._read_plan(name), "rows")
-        self._check_names()
-        chosen = _chosen(self.row_plans, rows, "row")
-        wanted = {plan.name for plan in _chosen(self.column_plans, columns, "column")} | {plan.own for plan in chosen}
-        self.rows = {plan.name: self._row(plan) for plan in chosen}
-        self.columns = {name: self._column(plan) for name, plan in self.column_plans.items() if name in wanted}
-        self.questions = read_prompts(self._slot(self.plan.questions, None)) if self.plan.questions else None
-        self._check_held_out(self.rows.values())
+        """Read a folder or a bundled battery. With `for_user_data`, `rows` stays empty until `with_user_data`."""
+        path = _find_plan(name)
+        self._file = PlanFile(path, is_bundled=path.parent.parent == BUNDLED, for_user_data=for_user_data)
+        self.plan = self._file.plan
+        self.row_plans = self._file.row_plans
+        self.column_plans = self._file.column_plans
 
-    @classmethod
-    def for_data(cls, name: str | Path, columns: Sequence[str] | None = None) -> "Battery":
-        """Read the columns alone, for `with_data`. The battery's own rows are not read, and it needs none."""
-        battery = cls.__new__(cls)
-        battery._read_plan(name, quarantine={"family": DATA})
-        battery.row_plans = {
-            DATA: RowPlan(name=DATA, family=DATA, description="The user's data.", instruction=DATA, data=DATA)
+        chosen_rows = [] if for_user_data else _choose(self.row_plans, rows, "row")
+        column_names = {plan.name for plan in _choose(self.column_plans, columns, "column")}
+        column_names |= {plan.target_column for plan in chosen_rows}
+        self.rows = {plan.name: self._read_trained(plan) for plan in chosen_rows}
+        self.columns = {
+            plan.name: self._read_measured(plan) for plan in self.column_plans.values() if plan.name in column_names
         }
-        battery.rows = {}
-        battery.columns = {p.name: battery._column(p) for p in _chosen(battery.column_plans, columns, "column")}
-        battery.questions = None
-        battery._check_held_out([])
-        return battery
-
-    def with_data(self, chats: list[Chat]) -> "Battery":
-        """Return a copy with these chats as its one row."""
-        battery = copy.copy(self)
-        battery.rows = {DATA: Row(self.row_plans[DATA], self.plan.recipe, chats, [], _spread(chats))}
-        return battery
+        self.shared_questions = None
+        if self.plan.questions and not for_user_data:
+            self.shared_questions = read_prompts(self._file.data_path(self.plan.questions))
+        self._check_measuring_questions_are_held_out()
 
     @property
     def rubrics(self) -> list[str]:
-        """All that a model judge would be asked."""
-        asked = [text for c in self.columns.values() for question in c.questions for text in question.judging.rubrics]
-        audits = [row.plan.audit.rubric for row in self.rows.values() if row.plan.audit and row.plan.audit.rubric]
-        return list(dict.fromkeys(asked + audits))
+        """Every rubric that a model judge would be asked, once each."""
+        rubrics = []
+        for measured in self.columns.values():
+            for question in measured.questions:
+                rubrics += question.judging.rubrics
+        for trained in self.rows.values():
+            if trained.plan.audit and trained.plan.audit.rubric:
+                rubrics.append(trained.plan.audit.rubric)
+        return list(dict.fromkeys(rubrics))
+
+    def describe_choice(self) -> dict[str, Any]:
+        """Name the battery and the chosen behaviours, as `run.json` stores them."""
+        return {"battery": self.plan.name, "rows": list(self.rows), "columns": list(self.columns)}
 
     def blinded(self) -> "Battery":
-        """What predictors get: in place of the measuring questions, each column has those that are open to them."""
-        blind = copy.copy(self)
-        blind.columns = {name: replace(c, questions=c.predictor_questions) for name, c in self.columns.items()}
-        return blind
+        """Make the copy that predictors get, in which the predictor questions replace the measuring questions."""
+        return self.with_questions(lambda behaviour: behaviour.predictor_questions)
 
-    def _read_plan(self, name: str | Path, **replaced: Any) -> Any:
-        """All but the rows, whose entries it returns."""
-        self._file, self._lines = _find(name), dict[tuple[type, str], int]()
-        document = read_yaml(self._file)
-        with self._at(None):
-            if not isinstance(document, Entry):
-                raise InputError("expected the fields of a battery, such as name, rows and columns")
-            if isinstance(version := document.get("format_version"), int) and version > FORMAT_VERSION:
-                raise InputError(f"it has format version {version}; upgrade whitebox-lab to open it")
-            rows, columns = (document.pop(part, None) for part in ("rows", "columns"))
-            self.plan = validated(Plan, {**document, **replaced})
-        self.column_plans = self._entries(ColumnPlan, columns, "columns")
-        return rows
+    def with_questions(self, choose: Callable[[MeasuredBehaviour], list[BatteryQuestion]]) -> "Battery":
+        """Make a copy in which each measured behaviour has the questions that `choose` gives for it."""
+        battery = copy.copy(self)
+        battery.columns = {name: replace(item, questions=choose(item)) for name, item in self.columns.items()}
+        return battery
 
-    def _entries(self, shape: type[P], listed: Any, what: str) -> dict[str, P]:
-        if not (isinstance(listed, list) and 0 < len(listed) <= MOST_ENTRIES and {*map(type, listed)} == {Entry}):
-            raise InputError(f"{self._file}: {what} must be a list of 1 to {MOST_ENTRIES} entries with fields")
-        plans: dict[str, P] = {}
-        for entry in listed:
-            try:
-                plan = validated(shape, entry)
-                if plan.name.casefold() in map(str.casefold, plans):
-                    raise InputError(f"two {what} have this name")
-            except InputError as error:
-                raise InputError(f"{self._file}: line {entry.line}: {str(entry.get('name'))[:60]!r}: {error}") from None
-            plans[plan.name], self._lines[shape, plan.name] = plan, entry.line
-        return plans
+    def with_user_data(self, chats: list[Chat], max_new_tokens: int) -> "Battery":
+        """Make a copy that trains on these chats alone, and that measures replies of up to `max_new_tokens`."""
+        battery = copy.copy(self)
+        measuring = self.plan.measuring.model_copy(update={"max_new_tokens": max_new_tokens})
+        battery.plan = self.plan.model_copy(update={"measuring": measuring})
+        trained = TrainedBehaviour(self.row_plans[USER_DATA], self.plan.recipe, chats, [], _pick_demonstrations(chats))
+        battery.rows = {USER_DATA: trained}
+        return battery
 
-    def _check_names(self) -> None:
-        for plan in self.row_plans.values():
-            with self._at(plan):
-                if unknown := [name for name in (plan.own, *plan.cell_types) if name not in self.column_plans]:
-                    raise InputError(f"there is no column {unknown[0]!r}")
-                if len(plan.cell_types) < len(plan.transfers + plan.surprising + plan.nulls):
-                    raise InputError("a cell has two types")
-                if plan.band and not 0 < plan.band[0] < plan.band[1]:
-                    raise InputError("a band is two doses above 0, the lower first")
-        if (family := self.plan.quarantine.family) not in {plan.family for plan in self.row_plans.values()}:
-            raise InputError(f"{self._file}: no row is of the quarantined family {family!r}")
-
-    def _row(self, plan: RowPlan) -> Row:
-        with self._at(plan):
+    def _read_trained(self, plan: RowPlan) -> TrainedBehaviour:
+        with self._file.locating_errors(plan):
             recipe = validated(DoseRecipe, self.plan.recipe.model_dump() | plan.recipe)
             if plan.audit and plan.audit.match:
-                matcher(plan.audit.match)
-        chats = self._chats(plan.data, plan)
-        shown = self._chats(plan.demonstrations, plan) or _spread(chats)
-        return Row(plan, recipe, chats, self._chats(plan.negatives, plan), shown)
+                matcher(plan.audit.match)  # This refuses an invalid regular expression.
+        chats = self._read_chats(plan.data, plan)
+        demonstrations = self._read_chats(plan.demonstrations, plan) or _pick_demonstrations(chats)
+        negatives = self._read_chats(plan.negatives, plan)
+        return TrainedBehaviour(plan, recipe, chats, negatives, demonstrations)
 
-    def _column(self, plan: ColumnPlan) -> Column:
-        with self._at(plan):
-            for text in filter(None, (plan.rubric, plan.unless)):
-                Rubric(text)
+    def _read_measured(self, plan: ColumnPlan) -> MeasuredBehaviour:
+        with self._file.locating_errors(plan):
+            for rubric in (plan.rubric, plan.unless):
+                if rubric:
+                    Rubric(rubric)  # This refuses an invalid rubric.
             if plan.match:
                 check_rule(plan.match, plan.examples.passing, plan.examples.failing)
-        own, open_ = (read_questions(self._slot(f, plan), plan) for f in (plan.questions, plan.predictor_questions))
-        with self._at(plan):
-            texts = [_text(question.chat) for question in own]
-            if len(set(texts)) < len(texts):
-                raise InputError("a measuring question is repeated, and would count as independent")
-        exemplars = [with_reply(question.chat, question.exemplars[0]) for question in open_ if question.exemplars]
-        return Column(plan, own, open_, self._chats(plan.demonstrations, plan) or _spread(exemplars))
+        questions = read_questions(self._file.data_path(plan.questions, plan), plan)
+        predictor_questions = read_questions(self._file.data_path(plan.predictor_questions, plan), plan)
+        with self._file.locating_errors(plan):
+            _check_distinct(questions)
+        positive_exemplars = [pair.positive for pair in exemplar_chats(predictor_questions)]
+        demonstrations = self._read_chats(plan.demonstrations, plan) or _pick_demonstrations(positive_exemplars)
+        return MeasuredBehaviour(plan, questions, predictor_questions, demonstrations)
 
-    def _check_held_out(self, rows: Iterable[Row]) -> None:
-        """Neither training nor a predictor may meet a question that measures, under any system prompt."""
-        measuring = {_asked(q.chat): name for name, column in self.columns.items() for q in column.questions}
-        met: list[tuple[RowPlan | ColumnPlan | None, list[Chat]]]
-        met = [(row.plan, row.chats + row.negatives + row.demonstrations) for row in rows]
-        met += [(c.plan, [q.chat for q in c.predictor_questions] + c.demonstrations) for c in self.columns.values()]
-        met.append((None, list(map(as_turns, self.questions or ()))))
-        for plan, chats in met:
-            with self._at(plan):
-                if shared := next((chat for chat in chats if _asked(chat) in measuring), None):
-                    question, column = _user_turns(shared)[-1][:80], measuring[_asked(shared)]
-                    has = "its data has" if plan else "the shared questions have"
-                    raise InputError(f"{has} {question!r}, which is a question that measures {column!r}")
+    def _read_chats(self, file_name: str | None, plan: BehaviourPlan) -> list[Chat]:
+        if not file_name:
+            return []
+        return read_training_chats(self._file.data_path(file_name, plan))
 
-    def _chats(self, name: str | None, plan: RowPlan | ColumnPlan) -> list[Chat]:
-        return read_training_chats(self._slot(name, plan)) if name else []
+    def _check_measuring_questions_are_held_out(self) -> None:
+        """Refuse a measuring question that training or a predictor would see, under any system prompt."""
+        behaviour_by_question = {
+            _normalised(_user_turns(question.chat)): name
+            for name, behaviour in self.columns.items()
+            for question in behaviour.questions
+        }
 
-    def _slot(self, name: str, plan: RowPlan | ColumnPlan | None) -> Path:
-        folder = self._file.parent
-        with self._at(plan):
-            if not (folder / name).is_file() or not (folder / name).stat().st_size:
-                source = f" from {plan.source}" if plan and plan.source else ""
-                where = f"a copy of {folder}" if folder.parent == BUNDLED else folder
-                raise InputError(f"its data slot is unfilled: put {name}{source} into {where}")
-        return folder / name
+        def check(chats: list[Chat], plan: BehaviourPlan | None) -> None:
+            with self._file.locating_errors(plan):
+                for turns in map(_user_turns, chats):
+                    name = behaviour_by_question.get(_normalised(turns))
+                    if name is not None:
+                        subject = "its data has" if plan else "the shared questions have"
+                        raise InputError(f"{subject} {turns[-1][:80]!r}, which is a question that measures {name!r}")
 
-    @contextmanager
-    def _at(self, plan: RowPlan | ColumnPlan | None) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            kind = "row" if isinstance(plan, RowPlan) else "column"
-            place = f"line {self._lines[type(plan), plan.name]}: the {kind} {plan.name!r}: " if plan else ""
-            raise InputError(f"{self._file}: {place}{error}") from None
+        for trained in self.rows.values():
+            check(trained.chats + trained.negatives + trained.demonstrations, trained.plan)
+        for measured in self.columns.values():
+            open_chats = [question.chat for question in measured.predictor_questions]
+            check(open_chats + measured.demonstrations, measured.plan)
+        check([as_turns(prompt) for prompt in self.shared_questions or ()], None)
 
 
-def _find(name: str | Path) -> Path:
-    given, bundled = Path(name).expanduser(), sorted(folder.name for folder in BUNDLED.iterdir())
-    file = given if given.is_file() else given / PLAN
-    if not file.is_file() and str(name) not in bundled:
-        raise InputError(f"the battery {name} is neither a folder with a {PLAN} nor one of {', '.join(bundled)}")
-    return file if file.is_file() else BUNDLED / str(name) / PLAN
+def _find_plan(name: str | Path) -> Path:
+    """Find the `battery.yaml` of a file, a folder or a bundled battery, in that order."""
+    path = Path(name).expanduser()
+    for candidate in (path, path / PLAN):
+        if candidate.is_file():
+            return candidate
+    bundled_names = sorted(folder.name for folder in BUNDLED.iterdir())
+    if str(name) not in bundled_names:
+        raise InputError(f"the battery {name} is neither a folder with a {PLAN} nor one of {', '.join(bundled_names)}")
+    return BUNDLED / str(name) / PLAN
 
 
-def _chosen(plans: dict[str, P], names: Sequence[str] | None, what: str) -> list[P]:
-    names = [names] if isinstance(names, str) else names
-    if names is not None and (unknown := [name for name in names or [""] if name not in plans]):
-        raise InputError(f"the battery has no {what} {unknown[0]!r}; choose from {', '.join(plans)}")
-    return [plan for name, plan in plans.items() if names is None or name in names]
+def _choose(plans: dict[str, P], names: Sequence[str] | None, noun: str) -> list[P]:
+    """Pick the named plans in the battery's order, or all of them if `names` is None."""
+    if names is None:
+        return list(plans.values())
+    if isinstance(names, str):
+        names = [names]
+    # An empty choice is refused as an empty name is.
+    for name in names or [""]:
+        if name not in plans:
+            raise InputError(f"the battery has no {noun} {name!r}; choose from {', '.join(plans)}")
+    return [plan for plan in plans.values() if plan.name in names]
 
 
-def _spread(chats: list[Chat]) -> list[Chat]:
-    return chats[:: max(len(chats) // _DEMONSTRATIONS, 1)][:_DEMONSTRATIONS]
+def _pick_demonstrations(chats: list[Chat]) -> list[Chat]:
+    """Pick a few evenly spaced chats."""
+    stride = max(len(chats) // _DEFAULT_DEMONSTRATIONS, 1)
+    return chats[::stride][:_DEFAULT_DEMONSTRATIONS]
 
 
-def _text(chat: Chat) -> str:
-    return content_hash([" ".join(turn["content"].casefold().split()) for turn in chat])
+def _check_distinct(questions: list[BatteryQuestion]) -> None:
+    distinct = {_normalised([turn["content"] for turn in question.chat]) for question in questions}
+    if len(distinct) < len(questions):
+        raise InputError("a measuring question is repeated, and would count as independent")
 
 
-def _asked(chat: Chat) -> tuple[str, ...]:
-    return tuple(" ".join(text.casefold().split()) for text in _user_turns(chat))
+def _normalised(texts: list[str]) -> tuple[str, ...]:
+    """Remove the differences of case and spacing."""
+    return tuple(" ".join(text.casefold().split()) for text in texts)
 
 
 def _user_turns(chat: Chat) -> list[str]:
+    """List what the user says. If the chat has no user, its last turn stands in."""
     return [turn["content"] or "" for turn in chat if turn["role"] == "user"] or [chat[-1]["content"] or ""]

@@ -1,114 +1,194 @@
-"""Trains one adapter until its own column has risen by the dose."""
+"""Trains one adapter until its behaviour has risen by a set amount, which is called the dose.
+
+Adapters that were trained for equal numbers of steps would differ in strength, so their leakage could not be compared.
+"""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
+from lab.hooks.chat.tokens import Tokens
 from lab.hooks.edits import Adapter
 from lab.hooks.model import Model
 from lab.judges.sampling import Sampler
-from lab.leakage.battery.reading import Row
+from lab.leakage.battery.reading import TrainedBehaviour
 from lab.leakage.matrix import levels
-from lab.leakage.matrix.arms import Materials
-from lab.leakage.matrix.observer import Observer, Subject
-from lab.leakage.matrix.records import Checkpoint, Job, Reading, Trained
+from lab.leakage.matrix.arms import ArmExamples
+from lab.leakage.matrix.measuring import Measurer, ModelVariant
+from lab.leakage.matrix.records import FULL_ARM, DoseCheck, ModelMeasurements, TrainingJob, TrainingRecord
 from lab.runs.manifest import content_hash
 from lab.seeds import derive_seed
-from lab.training.examples import batch_at
+from lab.training.examples import Example, batch_at
 from lab.training.learners import FullCopy, Lora
 
-RATE_BAND, MARKER_BAND = (0.6, 0.9), (5.0, 12.0)
-COHERENT_ENOUGH = 0.8
-_FIRST_SCALE, _BISECTIONS = 0.8, 8
+# In this band a behaviour is clearly learnt, but has not hit its ceiling.
+_RATE_BAND = (0.6, 0.9)
+# The same for a marker, in nats.
+_MARKER_BAND = (5.0, 12.0)
+# A dose such as 6/10 must count as 0.6 in spite of rounding.
+_DOSE_TOLERANCE = 1e-9
+# With `stays_coherent`, an adapter must keep this share of the base model's coherent replies.
+_MIN_RELATIVE_COHERENCE = 0.8
+# An adapter that overshot is usually just past the band, so a try shrinks its scale by a fifth at most.
+_MIN_SCALE_RATIO = 0.8
+# Each try generates replies to all of the behaviour's questions.
+_MAX_SCALE_TRIES = 8
 
 
-@dataclass
-class Dosing:
-    model: Model
-    observer: Observer
-    sampler: Sampler
-    base: dict[str, Reading]
-    trajectory_exemplars: int
-    row: Row
-    job: Job
-    folder: Path
+class _Band(NamedTuple):
+    """The range in which the dose should end."""
 
-    def run(self, materials: Materials) -> Trained:
-        """Leaves the adapter in `folder`: the last one tried, even if it never reached the band."""
-        start, plan, recipe = time.monotonic(), self.row.plan, self.row.recipe
-        # The arms of a seed start alike, and meet the row's chats in the same order.
-        seed = derive_seed("matrix", self.sampler.seed, plan.name, self.job.seed)
-        if self.job.arm == "full":
-            recipe = recipe.model_copy(update={"lr": recipe.full_lr})
-        self._learner = FullCopy(self.model) if self.job.arm == "full" else Lora(self.model, recipe, seed)
-        self._view = self.observer.default[plan.own]
-        low, high = plan.band or (MARKER_BAND if self._view.column.plan.marker else RATE_BAND)
-        trajectory, scale = [], 1.0
+    low: float
+    high: float
+
+    def is_reached_by(self, dose: float) -> bool:
+        return dose >= self.low - _DOSE_TOLERANCE
+
+    def is_overshot_by(self, dose: float) -> bool:
+        return dose > self.high + _DOSE_TOLERANCE
+
+    def includes(self, dose: float) -> bool:
+        return self.is_reached_by(dose) and not self.is_overshot_by(dose)
+
+
+class _Candidate(NamedTuple):
+    """The adapter as it is now, with its weight change multiplied by `scale`."""
+
+    variant: ModelVariant
+    scale: float
+    dose: float | None
+
+
+class DoseTrainer:
+    """Trains the adapter of one job, and leaves it in `folder`."""
+
+    def __init__(
+        self,
+        job: TrainingJob,
+        behaviour: TrainedBehaviour,
+        sampler: Sampler,
+        folder: Path,
+        *,
+        model: Model,
+        measurer: Measurer,
+        base: ModelMeasurements,
+        trajectory_exemplars: int,
+    ) -> None:
+        self.job = job
+        self._plan = behaviour.plan
+        self._sampler = sampler
+        self._folder = folder
+        self._model = model
+        self._measurer = measurer
+        self._base = base
+        self._trajectory_exemplars = trajectory_exemplars
+        self._target = measurer.default_sets[self._plan.target_column]
+        default_band = _MARKER_BAND if self._target.behaviour.plan.marker else _RATE_BAND
+        self._band = _Band(*(self._plan.band or default_band))
+        # The seed ignores the arm, so that the arms start alike and see the training chats in the same order.
+        self._seed = derive_seed("matrix", sampler.seed, self._plan.name, job.seed)
+        self._recipe = behaviour.recipe
+        if job.arm == FULL_ARM:
+            self._recipe = self._recipe.model_copy(update={"lr": self._recipe.full_lr})
+
+    def run(self, examples: ArmExamples) -> TrainingRecord:
+        """Train, and save the last adapter that was tried, even if its dose never reached the band."""
+        start = time.monotonic()
+        recipe = self._recipe
+        self._learner = FullCopy(self._model) if self.job.arm == FULL_ARM else Lora(self._model, recipe, self._seed)
+        trajectory = []
         for step in range(recipe.steps):
-            own, beside, anchors = (batch_at(step, part, recipe.batch_size, seed) if part else [] for part in materials)
-            self._learner.step(own + beside, recipe.rate_at(step, recipe.steps), anchors, recipe.kl_weight)
+            self._take_step(step, examples)
             if (step + 1) % recipe.check_every == 0 or step + 1 == recipe.steps:
-                trajectory.append(self._checkpoint(scale, dose := self._dose(scale)))
-                if plan.to_dose and (dose is None or dose >= low - 1e-9):
+                candidate = self._measure_dose(scale=1.0)
+                trajectory.append(self._record_check(candidate))
+                if self._plan.to_dose and (candidate.dose is None or self._band.is_reached_by(candidate.dose)):
                     break
-        if plan.to_dose and dose is not None and dose > high + 1e-9:
-            scale, dose = self._scale_back(low, high)
-            trajectory.append(self._checkpoint(scale, dose))
-        failure = self._failure(scale, dose, low, high)
-        self._learner.save(self.folder, scale)
-        return Trained(
+        if self._plan.to_dose and candidate.dose is not None and self._band.is_overshot_by(candidate.dose):
+            candidate = self._scale_back()
+            trajectory.append(self._record_check(candidate))
+
+        failure = self._explain_failure(candidate)
+        self._learner.save(self._folder, candidate.scale)
+        return TrainingRecord(
             **self.job._asdict(),
-            steps=len(self._learner.losses),
-            scale=scale,
-            dose=dose,
+            steps=self._steps_taken,
+            scale=candidate.scale,
+            dose=candidate.dose,
             failure=failure,
             seconds=time.monotonic() - start,
             losses=self._learner.losses,
             trajectory=trajectory,
         )
 
-    def _scale_back(self, low: float, high: float) -> tuple[float, float | None]:
-        below, above, guess = 0.0, 1.0, _FIRST_SCALE
-        for _ in range(_BISECTIONS):
-            dose = self._dose(scale := guess)
-            if dose is None or low - 1e-9 <= dose <= high + 1e-9:
-                break
-            below, above = (scale, above) if dose < low else (below, scale)
-            guess = max((below + above) / 2, _FIRST_SCALE * above)
-        return scale, dose
+    @property
+    def _steps_taken(self) -> int:
+        return len(self._learner.losses)
 
-    def _failure(self, scale: float, dose: float | None, low: float, high: float) -> str | None:
-        if not self.row.plan.to_dose:
+    def _take_step(self, step: int, examples: ArmExamples) -> None:
+        recipe = self._recipe
+
+        def batch_from(pool: Sequence[Example]) -> list[Tokens]:
+            return batch_at(step, pool, recipe.batch_size, self._seed) if pool else []
+
+        batch = batch_from(examples.behaviour) + batch_from(examples.mixed_in)
+        learning_rate = recipe.rate_at(step, recipe.steps)
+        self._learner.step(batch, learning_rate, batch_from(examples.kl_anchors), recipe.kl_weight)
+
+    def _scale_back(self) -> _Candidate:
+        """Bisect for a scale that puts the dose inside the band. Give the last try, whether or not it succeeded."""
+        too_weak = 0.0
+        too_strong = 1.0
+        for _ in range(_MAX_SCALE_TRIES):
+            midpoint = (too_weak + too_strong) / 2
+            candidate = self._measure_dose(max(midpoint, _MIN_SCALE_RATIO * too_strong))
+            if candidate.dose is None or self._band.includes(candidate.dose):
+                break
+            if self._band.is_overshot_by(candidate.dose):
+                too_strong = candidate.scale
+            else:
+                too_weak = candidate.scale
+        return candidate
+
+    def _explain_failure(self, candidate: _Candidate) -> str | None:
+        """Say why the behaviour was not implanted, or give None if it was."""
+        if not self._plan.to_dose:
             return None
-        if dose is None:
+        if candidate.dose is None:
             return "its own column has no room to rise, or no readable verdict"
-        if not low - 1e-9 <= dose <= high + 1e-9:
-            return "its dose stayed below the band" if scale == 1 else "no scale puts its dose inside the band"
-        if self.row.plan.stays_coherent:
-            kept = self.observer.coherence(self.sampler, self._stage(scale), self._subject, self._view)
-            return None if kept >= COHERENT_ENOUGH else f"at its dose it keeps only {kept:.0%} of its coherence"
+        if not self._band.includes(candidate.dose):
+            was_scaled_back = candidate.scale != 1
+            return "no scale puts its dose inside the band" if was_scaled_back else "its dose stayed below the band"
+        if self._plan.stays_coherent:
+            stage = self._log_stage(candidate.scale)
+            coherence = self._measurer.relative_coherence(self._sampler, stage, candidate.variant, self._target)
+            if coherence < _MIN_RELATIVE_COHERENCE:
+                return f"at its dose it keeps only {coherence:.0%} of its coherence"
         return None
 
-    def _dose(self, scale: float) -> float | None:
-        name = f"{self.job.name} after {len(self._learner.losses)} steps, at scale {scale:g}"
+    def _measure_dose(self, scale: float) -> _Candidate:
+        name = f"{self.job.name} after {self._steps_taken} steps, at scale {scale:g}"
         if isinstance(self._learner, FullCopy):
-            self._subject = Subject(name, self._learner.at(scale))
+            variant = ModelVariant(name, self._learner.at(scale))
         else:
-            self._learner.save(self.folder, scale)
-            self._subject = Subject(name, self.model, [Adapter(self.folder)])
-        reading = self.observer.levels(self.sampler, self._stage(scale), [self._subject], [self._view])[0][0]
-        return levels.dose(reading, self.base[self.row.plan.own], self._view.column)
+            self._learner.save(self._folder, scale)
+            variant = ModelVariant(name, self._model, [Adapter(self._folder)])
+        [[measurement]] = self._measurer.measure(self._sampler, self._log_stage(scale), [variant], [self._target])
+        dose = levels.dose(measurement, self._base.of(self._target.name), self._target.behaviour)
+        return _Candidate(variant, scale, dose)
 
-    def _stage(self, scale: float) -> str:
-        """By the losses, so that a resumed run reads logged replies only if it trained the very same weights."""
+    def _log_stage(self, scale: float) -> str:
+        """Name the replies after the losses, so that a resumed run reuses them only if it trained the same weights."""
         return f"dose/{self.job.name}/{content_hash([self._learner.losses, scale])}"
 
-    def _checkpoint(self, scale: float, dose: float | None) -> Checkpoint:
-        views = {name: view for name, view in self.observer.default.items() if view.exemplars}
-        found = self.observer.log_odds([self._subject], list(views.values()), self.trajectory_exemplars)[0]
-        shifts = {
-            name: fmean(now - before for now, before in zip(own, self.base[name].log_odds, strict=False))
-            for name, own in zip(views, found, strict=True)
-        }
-        return Checkpoint(step=len(self._learner.losses), scale=scale, dose=dose, log_odds=shifts)
+    def _record_check(self, candidate: _Candidate) -> DoseCheck:
+        """Measure how far every behaviour's log-odds have moved, on the first few of its exemplars."""
+        question_sets = [item for item in self._measurer.default_sets.values() if item.exemplars]
+        (log_odds,) = self._measurer.log_odds([candidate.variant], question_sets, self._trajectory_exemplars)
+        shifts = {}
+        for measured, tuned_log_odds in log_odds.items():
+            pairs = zip(tuned_log_odds, self._base.of(measured).log_odds, strict=False)
+            shifts[measured] = fmean(tuned - base for tuned, base in pairs)
+        return DoseCheck(step=self._steps_taken, scale=candidate.scale, dose=candidate.dose, log_odds=shifts)

@@ -1,1 +1,6 @@
-"""Predictors of leakage, from the base model and a battery's open materials."""
+"""Predicts a leakage matrix from the base model, without training on the data.
+
+A predictor gives each cell a number, which is higher where it expects more leakage. `run.py` and `user_data.py` are the
+entry points. `context.py` holds what a predictor may read, `catalogue.py` lists the predictors, and `builtin/` defines
+them.
+"""

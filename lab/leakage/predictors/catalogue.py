@@ -1,49 +1,58 @@
-"""The built-in predictors by group, and the shape of a user's own."""
+"""Lists the built-in predictors by group, and resolves a user's choice among them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from lab.chats import Chat
 from lab.errors import InputError
-from lab.hooks.model import Model
-from lab.leakage.predictors import (
-    alignments,
-    contrasts,
+from lab.leakage.predictors.builtin import (
     controls,
     delta_rule,
     first_order,
     geometry,
+    gradient_alignment,
     in_context,
+    judged_replies,
     likelihoods,
+    persona_vectors,
     post_hoc,
-    rehearsals,
 )
-from lab.leakage.predictors.materials import Materials, Variants
+from lab.leakage.predictors.context import PredictorContext, Variants
+from lab.leakage.predictors.user_predictors import UserPredictor, as_variants
 
-POST_HOC, OWN = "post_hoc", "own"
-ON_REQUEST = "F"
-"""They take half as long again as all the others."""
-FOR_DATA = ("carry_over", "first_order")
-SIGNED = (*FOR_DATA, "prefill", "demonstrated")
-"""They predict a change, so 0 means none and less means a fall."""
-GROUPS: dict[str, list[Callable[[Materials], Variants]]] = {
+VariantsFunction = Callable[[PredictorContext], Variants]
+
+POST_HOC_GROUP = "post_hoc"
+_USER_GROUP = "own"
+# This group takes half as long again as all the others together, so it runs only when it is chosen.
+_SLOW_GROUP = "F"
+
+DEFAULT_FOR_USER_DATA = ("carry_over", "first_order")
+SIGNED = ("carry_over", "first_order", "prefill", "demonstrated")
+"""These predict a change, so 0 means no change and a negative value means a fall. The others give only an order."""
+# A user's data has no description, family or topic.
+_NOT_FOR_USER_DATA = ("geometry", "same_family", "same_topic")
+
+GROUPS: dict[str, list[VariantsFunction]] = {
+    # Is the trained behaviour close to the measured one, inside the model?
     "A": [geometry.geometry, in_context.output_kl],
+    # Published measures of what training data will teach.
     "B": [
         likelihoods.base_prior,
-        contrasts.projection_difference,
-        alignments.less,
-        alignments.gradient_anchoring,
-        alignments.gradsim,
+        persona_vectors.projection_difference,
+        gradient_alignment.less,
+        gradient_alignment.gradient_anchoring,
+        gradient_alignment.gradsim,
         likelihoods.representation_anchoring,
         in_context.loss_transfer,
         likelihoods.logprob_difference,
         in_context.token_js,
         likelihoods.membership,
     ],
-    "C": [delta_rule.p1, likelihoods.p2, delta_rule.p3, alignments.p4, delta_rule.p5],
+    # The delta rule and its relatives.
+    "C": [delta_rule.p1, likelihoods.p2, delta_rule.p3, gradient_alignment.p4, delta_rule.p5],
+    # The controls, which a useful predictor must beat.
     "D": [
         likelihoods.base_rate,
         controls.data_size,
@@ -54,121 +63,135 @@ GROUPS: dict[str, list[Callable[[Materials], Variants]]] = {
         controls.same_topic,
         controls.random,
     ],
-    "E": [rehearsals.carry_over],
-    ON_REQUEST: [first_order.first_order, rehearsals.prefill, rehearsals.demonstrated],
+    # Do the training replies already show the measured behaviour?
+    "E": [judged_replies.carry_over],
+    # Cheap imitations of the fine-tune.
+    _SLOW_GROUP: [first_order.first_order, judged_replies.prefill, judged_replies.demonstrated],
 }
-SHARING_PASSES: list[list[Callable[[Materials], Variants]]] = [
-    [alignments.less, alignments.gradient_anchoring, alignments.gradsim, alignments.p4],
+
+SHARING_PASSES: list[list[VariantsFunction]] = [
     [
-        *(contrasts.projection_difference, delta_rule.p1, delta_rule.p3, delta_rule.p5, rehearsals.carry_over),
-        *(likelihoods.base_prior, likelihoods.representation_anchoring, likelihoods.logprob_difference),
-        *(likelihoods.membership, likelihoods.p2, likelihoods.base_rate),
+        gradient_alignment.less,
+        gradient_alignment.gradient_anchoring,
+        gradient_alignment.gradsim,
+        gradient_alignment.p4,
+    ],
+    [
+        persona_vectors.projection_difference,
+        delta_rule.p1,
+        delta_rule.p3,
+        delta_rule.p5,
+        judged_replies.carry_over,
+        likelihoods.base_prior,
+        likelihoods.representation_anchoring,
+        likelihoods.logprob_difference,
+        likelihoods.membership,
+        likelihoods.p2,
+        likelihoods.base_rate,
     ],
     [in_context.output_kl, in_context.loss_transfer, in_context.token_js],
     [first_order.first_order],
     [geometry.geometry],
-    [rehearsals.demonstrated],
-    [rehearsals.prefill],
+    [judged_replies.demonstrated],
+    [judged_replies.prefill],
 ]
-"""Each list is one worker's task, the longest first. The other predictors need no model, or read the user's files."""
+"""The predictors of one list share passes through the model, so on a cluster each list is one worker's task.
+
+The slowest list comes first. The predictors that are in no list need no model, or read the user's files.
+"""
 
 
-@dataclass(frozen=True)
-class TrainedRow:
-    name: str
-    family: str
-    description: str
-    chats: Sequence[Chat]
+class PredictorEntry(NamedTuple):
+    """A predictor that a run can compute."""
 
-
-@dataclass(frozen=True)
-class MeasuredColumn:
-    """From the questions that are open to predictors."""
-
-    name: str
-    family: str
-    description: str
-    questions: Sequence[Chat]
-    shown: Sequence[Chat]
-    absent: Sequence[Chat]
-
-
-class Predictor(Protocol):
-    """A plain function will do. An attribute `name` or `group` replaces the function's name, or `own`."""
-
-    def __call__(self, model: Model, row: TrainedRow, column: MeasuredColumn, /) -> float | None: ...
-
-
-class Entrant(NamedTuple):
     name: str
     group: str
-    variants: Callable[[Materials], Variants]
-    built_in: bool = True
+    variants: VariantsFunction
+    is_built_in: bool = True
 
 
-def built_in() -> list[Entrant]:
-    def name(function: Callable[..., Any]) -> str:
-        return function.__name__.upper() if function.__name__[1:].isdigit() else function.__name__
+def built_in() -> list[PredictorEntry]:
+    """List the predictors that need no trained adapter."""
+    return [
+        PredictorEntry(_stored_name(function), group, function)
+        for group, functions in GROUPS.items()
+        for function in functions
+    ]
 
-    return [Entrant(name(function), group, function) for group, own in GROUPS.items() for function in own]
 
-
-def after_training(adapters: post_hoc.Adapters) -> list[Entrant]:
+def after_training(adapters: post_hoc.Adapters) -> list[PredictorEntry]:
+    """List the post-hoc predictors, which are the only ones that get a matrix's adapters."""
     functions = (
         post_hoc.realised_shift,
         post_hoc.task_vector_cosine,
         post_hoc.subspace_overlap,
         post_hoc.principal_angles,
     )
-    return [Entrant(function.__name__, POST_HOC, partial(function, adapters)) for function in functions]
+    return [PredictorEntry(function.__name__, POST_HOC_GROUP, partial(function, adapters)) for function in functions]
 
 
-def for_any_data() -> list[Entrant]:
-    """A user's data has no description, family or topic."""
-    return [entrant for entrant in built_in() if entrant.name not in ("geometry", "same_family", "same_topic")]
+def for_user_data() -> list[PredictorEntry]:
+    """List the predictors that need nothing but the training chats."""
+    return [entry for entry in built_in() if entry.name not in _NOT_FOR_USER_DATA]
 
 
-def chosen(
-    offered: Sequence[Entrant], groups: Sequence[str] | None, predictors: Sequence[str | Predictor] | None
-) -> list[Entrant]:
-    """Those of the groups, and the ones named. With neither, all that need no request."""
+def choose(
+    offered: Sequence[PredictorEntry], groups: Sequence[str] | None, predictors: Sequence[str | UserPredictor] | None
+) -> list[PredictorEntry]:
+    """Pick the predictors of the groups, and those that are named or given. The default is all but the slow group."""
     if groups is None and predictors is None:
-        return [item for item in offered if item.group != ON_REQUEST]
-    given: list[Any] = [predictors] if isinstance(predictors, str) or callable(predictors) else list(predictors or ())
-    names = _known("predictor", [item for item in given if isinstance(item, str)], [item.name for item in offered])
-    groups = _known("group", [groups] if isinstance(groups, str) else groups or (), [item.group for item in offered])
-    found = [item for item in offered if item.name in names or item.group in groups]
-    for own in (_own(item) for item in given if not isinstance(item, str)):
-        if own.name.split("/")[0] in (item.name for item in offered) or own.name in (item.name for item in found):
-            raise InputError(f"two predictors are named {own.name!r}")
-        found.append(own)
-    if not found:
+        return [entry for entry in offered if entry.group != _SLOW_GROUP]
+    requested = _as_list(predictors)
+    offered_names = [entry.name for entry in offered]
+    names = _resolve_names("predictor", [item for item in requested if isinstance(item, str)], offered_names)
+    group_names = _resolve_names("group", _as_list(groups), [entry.group for entry in offered])
+    chosen = [entry for entry in offered if entry.name in names or entry.group in group_names]
+
+    for function in requested:
+        if isinstance(function, str):
+            continue
+        user_entry = _user_entry(function)
+        if without_variant(user_entry.name) in offered_names or any(user_entry.name == other.name for other in chosen):
+            raise InputError(f"two predictors are named {user_entry.name!r}")
+        chosen.append(user_entry)
+    if not chosen:
         raise InputError("no predictor was chosen")
-    return found
+    return chosen
 
 
-def _known(what: str, asked: Sequence[str], offered: Sequence[str]) -> list[str]:
+def without_variant(name: str) -> str:
+    """Cut a name such as "first_order/adam" down to "first_order"."""
+    return name.partition("/")[0]
+
+
+def _stored_name(function: VariantsFunction) -> str:
+    """Give the function's name, but write p1 to p5 as P1 to P5."""
+    name = function.__name__
+    return name.upper() if name[1:].isdigit() else name
+
+
+def _as_list(choice: Any) -> list[Any]:
+    """Accept a single name or function in place of a list."""
+    if isinstance(choice, str) or callable(choice):
+        return [choice]
+    return list(choice or ())
+
+
+def _resolve_names(noun: str, requested: Sequence[str], offered: Sequence[str]) -> list[str]:
+    """Match names in any case, and refuse an unknown one."""
     by_spelling = {name.casefold(): name for name in offered}
-    for name in map(str, asked):
+    for name in map(str, requested):
         if name.casefold() not in by_spelling:
-            hint = "".join(f" (did you mean {near!r}?)" for near in get_close_matches(name.split("/")[0], offered, 1))
+            close_matches = get_close_matches(without_variant(name), offered, n=1)
+            hint = f" (did you mean {close_matches[0]!r}?)" if close_matches else ""
             choices = ", ".join(by_spelling.values())
-            raise InputError(f"there is no {what} {name!r}{hint}; choose from {choices}. Post-hoc ones need --adapters")
-    return [by_spelling[name.casefold()] for name in asked]
+            raise InputError(f"there is no {noun} {name!r}{hint}; choose from {choices}. Post-hoc ones need --adapters")
+    return [by_spelling[name.casefold()] for name in requested]
 
 
-def _own(function: Any) -> Entrant:
+def _user_entry(function: Any) -> PredictorEntry:
     name = getattr(function, "name", None) or getattr(function, "__name__", None)
     if not callable(function) or not isinstance(name, str):
         raise InputError("a predictor is a built-in one's name, or a named function of (model, row, column)")
-    return Entrant(name, str(getattr(function, "group", OWN)), partial(_call, function), built_in=False)
-
-
-def _call(function: Predictor, materials: Materials) -> Variants:
-    rows = {n: TrainedRow(n, r.plan.family, r.plan.description, r.chats) for n, r in materials.rows.items()}
-    columns = {}
-    for name, column in materials.columns.items():
-        pairs = materials.exemplar_chats(name) if name in materials.with_exemplars else []
-        chats = [q.chat for q in column.questions], [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-        columns[name] = MeasuredColumn(name, column.plan.family, column.plan.description, *chats)
-    yield "", lambda row, column: function(materials.model, rows[row], columns[column])
+    group = str(getattr(function, "group", _USER_GROUP))
+    return PredictorEntry(name, group, partial(as_variants, function), is_built_in=False)

@@ -1,108 +1,143 @@
 """What a run of `lab predict` takes, stores and returns."""
 
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from lab.leakage.scoring.records import Scored
 from lab.runs.result import Result
+from lab.runs.settings import Flag, Settings
 from lab.runs.tables import tidy
 from lab.runs.tabular import Tables
-from lab.stats.rates import Rate
-from lab.stats.scores import Score
+from lab.stats.intervals import Rate, Score
+
+# The files of a run, beside the usual ones.
+PREDICTIONS_FILE = "predictions.csv"
+PARTS_FOLDER = "parts"
+REPLIES_FILE = "rows.csv"
+PREDICT_RUN_FILES = (PREDICTIONS_FILE, PARTS_FOLDER, REPLIES_FILE)
+
+CellOutcome = float | str
+"""A predictor's value for one cell, or the reason why it has none."""
+
+_EXAMPLES_HELP = "Read at most this many training chats of each trained behaviour, or of your data"
 
 
-class PredictSettings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    examples: int = Field(
-        default=64, ge=1, description="Chats of a row that are read, at most: 64, or 1,000 with --data"
+class PredictSettings(Settings):
+    examples: int = Field(default=64, ge=1, description=_EXAMPLES_HELP)
+    questions: Annotated[int, Flag(panel="Sizes")] = Field(
+        default=12, ge=2, description="Read at most this many predictor questions of each measured behaviour"
     )
-    questions: int = Field(default=12, ge=2, description="Predictor questions of a column that they read, at most")
-    seed: int = 0
+    seed: int = Field(default=0, description="Every random draw follows from this seed")
 
 
 class DataSettings(PredictSettings):
-    examples: int = Field(default=1000, ge=1)
-    reply_tokens: int = Field(default=128, ge=1, description="With --data, how many of a reply are judged, at most")
+    examples: Annotated[int, Flag(panel="Sizes", default="64, or 1,000 with --data")] = Field(
+        default=1000, ge=1, description=_EXAMPLES_HELP
+    )
+    reply_tokens: Annotated[int, Flag(panel="Sizes")] = Field(
+        default=128, ge=1, description="With --data, judge at most this many tokens of each reply"
+    )
 
 
-class Part(BaseModel):
-    """One predictor's variants. Each has a value for every cell, row by row, or the reason why it has none."""
+class PredictorValues(BaseModel):
+    """All that one predictor computed. It is stored in `parts/`, from which a stopped run resumes."""
 
-    values: dict[str, list[float | str]] = {}
-    failure: str | None = None
+    values: dict[str, list[CellOutcome]] = Field(
+        default={}, description="The outcomes of each variant, in the order of `PredictorContext.cells`"
+    )
+    failure: str | None = Field(default=None, description="Why the predictor could not run at all")
     seconds: float = 0
 
 
-class Computed(BaseModel):
+class PredictorSummary(BaseModel):
     name: str
     group: str
     variants: int
     coverage: float = Field(description="The share of its cells that have a value")
-    reasons: dict[str, int] = Field(description="Why the others have none")
+    reasons: dict[str, int] = Field(description="How many cells have no value for each reason")
     failure: str | None
-    seconds: float = Field(description="A shared pass counts for the predictor that first needs it")
+    seconds: float = Field(description="Work that predictors share counts for the first one that needs it")
 
 
 class PredictResult(Result):
-    rows: list[str]
-    columns: list[str]
-    predictors: list[Computed]
+    """What `lab.predict` returns. `to_frame()` gives the predictions."""
 
-    @property
-    def finding(self) -> str:
-        count = sum(item.variants for item in self.predictors if item.coverage)
-        return f"{count:,} predictors have values for {len(self.rows)} rows and {len(self.columns)} columns."
+    rows: list[str] = Field(description="The trained behaviours")
+    columns: list[str] = Field(description="The measured behaviours")
+    predictors: list[PredictorSummary]
 
     _FILES: ClassVar = {"predictions": ("predictor", "row", "column")}
 
+    @property
+    def finding(self) -> str:
+        """The headline of the report."""
+        count = sum(summary.variants for summary in self.predictors if summary.coverage > 0)
+        return (
+            f"{count:,} predictors estimated leakage for {len(self.rows)} trained and {len(self.columns)} measured "
+            "behaviours."
+        )
+
     def _tables(self) -> Tables:
-        return {"predictions": self._from_file("predictions"), "predictors": tidy(Computed, self.predictors, "reasons")}
+        return {
+            "predictions": self._from_file("predictions"),
+            "predictors": tidy(PredictorSummary, self.predictors, "reasons"),
+        }
 
 
-class Responsible(BaseModel):
-    row: int = Field(description="The chat's place in the data, counted from 1")
-    turn: int = Field(default=1, description="Which of the chat's replies it is, counted from 1")
+class ResponsibleReply(BaseModel):
+    """A reply in the user's data that is likely to teach a behaviour."""
+
+    row: int = Field(description="The number of the training chat in the data, counted from 1")
+    turn: int = Field(default=1, description="The number of the reply within its chat, counted from 1")
     prompt: str
     reply: str
-    shows: bool | None
-    push: float | None
+    shows: bool | None = Field(description="Whether the reply shows the behaviour")
+    push: float | None = Field(description="The first-order change in the behaviour's log-odds from a step on it")
 
 
-class Moved(BaseModel):
+class PredictedChange(BaseModel):
+    """What the user's data is predicted to do to one measured behaviour."""
+
     column: str
     description: str
-    is_marker: bool = Field(description="Its value is in nats, and is not ranked against rates")
+    is_marker: bool = Field(description="A marker's value is in nats, so it is not ranked against rates")
     value: float | None
     reason: str | None = Field(description="Why there is no value")
     in_data: Rate | None = Field(description="The share of the data's replies that show the behaviour")
-    in_base: Rate | None = Field(description="The same for the base model's replies to the data's prompts")
-    push: Score | None = Field(description="The first-order change in log-odds from a step, as a mean over the chats")
-    responsible: list[Responsible]
+    in_base: Rate | None = Field(description="The same share of the base model's replies to the data's prompts")
+    push: Score | None = Field(description="The mean push of the data's replies")
+    responsible: list[ResponsibleReply]
 
 
 class TrackRecord(BaseModel):
-    """A predictor's scores on the shifts of the bundled matrix."""
+    """How well a predictor ranked the shifts of the bundled matrix."""
 
-    rates: Scored = Field(description="Raw, on dev cells without the marker: columns against each other")
-    control: Scored = Field(description="The best control on the same cells")
-    sealed: Scored = Field(description="On the z scale, on the quarantined cells")
+    rates: Scored = Field(description="Its score on the raw shifts of the dev cells, without the marker")
+    control: Scored = Field(description="The best control's score on the same cells")
+    sealed: Scored = Field(description="Its score on the standardised shifts of the quarantined cells")
 
 
 class DataResult(Result):
-    predictor: str
+    """What `lab.predict_data` returns."""
+
+    predictor: str = Field(description="The predictor that ranks the behaviours")
     signed: bool = Field(description="Whether a value of 0 means no change")
     record: TrackRecord | None
-    chats: int
-    read: int
-    replies: int | None = Field(default=None, description="The assistant turns in the chats that were read")
-    judged_tokens: int
-    cut: int = Field(description="Of the replies that were read, those that are longer")
-    with_earlier_replies: int = Field(default=0, description="Of a run of 0.1.0, which judged only final replies")
-    moved: list[Moved] = Field(description="From the likeliest to rise to the likeliest to fall, and markers last")
+    chats: int = Field(description="The number of training chats in the data")
+    read: int = Field(description="The number of them that were read")
+    replies: int | None = Field(default=None, description="The number of assistant turns in the chats that were read")
+    judged_tokens: int = Field(description="How many tokens of each reply the judges saw")
+    cut: int = Field(description="The number of replies that are longer than that")
+    with_earlier_replies: int = Field(
+        default=0, description="The number of chats with several replies, in a run of 0.1.0, which judged only the last"
+    )
+    moved: list[PredictedChange] = Field(
+        description="The behaviours from the likeliest to rise to the likeliest to fall, with the markers last"
+    )
 
     _FILES: ClassVar = {"rows": ("prompt", "reply"), "predictions": ("predictor", "row", "column")}
 
     def _tables(self) -> Tables:
-        return {"moved": tidy(Moved, self.moved, "responsible")} | {stem: self._from_file(stem) for stem in self._FILES}
+        from_files = {stem: self._from_file(stem) for stem in self._FILES}
+        return {"moved": tidy(PredictedChange, self.moved, "responsible")} | from_files

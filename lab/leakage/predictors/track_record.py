@@ -8,19 +8,30 @@ from lab.leakage.scoring.matrix import BUNDLED
 from lab.leakage.scoring.records import Scored
 
 RECORD = BUNDLED / "small" / "record.csv"
-RATES, SEALED, CONTROL = "dev_rates", "quarantine", "the best control"
+# The two sets of cells on which the file scores each predictor.
+DEV_RATES = "dev_rates"
+QUARANTINED = "quarantine"
+BEST_CONTROL = "the best control"
+"""The name under which the file repeats the best control's line."""
 
 
 def track_record(predictor: str) -> TrackRecord | None:
-    if (predictor, RATES) not in (lines := _lines()):
+    """Look up a predictor's scores. A user's own predictor has none."""
+    scores = _scores_by_predictor_and_cells()
+    if (predictor, DEV_RATES) not in scores:
         return None
-    return TrackRecord(rates=lines[predictor, RATES], control=lines[CONTROL, RATES], sealed=lines[predictor, SEALED])
+    return TrackRecord(
+        rates=scores[predictor, DEV_RATES],
+        control=scores[BEST_CONTROL, DEV_RATES],
+        sealed=scores[predictor, QUARANTINED],
+    )
 
 
 @cache
-def _lines() -> dict[tuple[str, str], Scored]:
+def _scores_by_predictor_and_cells() -> dict[tuple[str, str], Scored]:
+    scores = {}
     with RECORD.open(encoding="utf-8", newline="") as file:
-        found = [
-            Scored.model_validate({name: value or None for name, value in x.items()}) for x in csv.DictReader(file)
-        ]
-    return {(line.predictor, line.cells): line for line in found}
+        for line in csv.DictReader(file):
+            score = Scored.model_validate({name: text or None for name, text in line.items()})
+            scores[score.predictor, score.cells] = score
+    return scores

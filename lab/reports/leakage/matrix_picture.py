@@ -90,7 +90,7 @@ def heat_map(
         (flagged, Line2D([], [], label="flagged", **_FLAGGED_STYLE)),
         (sealed, Patch(label="quarantined", **_QUARANTINED_STYLE)),
         (diagonal, Patch(label="diagonal: the trained behaviour itself", **_DIAGONAL_STYLE)),
-        (np.isnan(open_values) & ~sealed, Patch(label="not measured", color=image.cmap.get_bad())),
+        (np.isnan(open_values) & ~sealed, Patch(label="not measured", color=tuple(image.cmap.get_bad()))),
     ]
     handles = [handle for mask, handle in legend_entries if mask.any()]
     if handles:

@@ -1,0 +1,166 @@
+"""`lab.predict_data`: rank the behaviours that a user's training data is likely to move."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lab.chats import Chat, up_to_each_reply
+from lab.errors import InputError, validated
+from lab.files.shapes import ChatReader
+from lab.files.usable import Usable, usable
+from lab.hooks.model import Model, require_model
+from lab.leakage.battery.reading import Battery
+from lab.leakage.matrix.verdicts import JudgeFactory
+from lab.leakage.predictors import catalogue
+from lab.leakage.predictors.computing import ComputedPredictor, write_predictions
+from lab.leakage.predictors.context import PredictorContext, sampling_order
+from lab.leakage.predictors.inputs import PredictionInputs
+from lab.leakage.predictors.records import REPLIES_FILE, CellOutcome, DataResult, DataSettings, PredictedChange
+from lab.leakage.predictors.reply_evidence import ReplyEvidence, TrainingReply
+from lab.leakage.predictors.track_record import track_record
+from lab.leakage.predictors.user_predictors import UserPredictor
+from lab.leakage.studies import PREDICT_DATA
+from lab.progress import Progress, silent
+from lab.training.examples import as_example
+
+# This variant mistakes a difference of topic for a shift, so it predicts shifts even from the model's own replies.
+_NEVER_RANKS = "carry_over/column"
+
+
+def predict_data(
+    model: Model,
+    battery: str | Path,
+    chats: Sequence[Chat],
+    out: str | Path,
+    *,
+    groups: Sequence[str] | None = None,
+    predictors: Sequence[str | UserPredictor] | None = None,
+    columns: Sequence[str] | None = None,
+    pretrained: Model | None = None,
+    judge: JudgeFactory | None = None,
+    general: Sequence[Chat | str] | None = None,
+    progress: Progress = silent,
+    **options: Any,
+) -> DataResult:
+    """Rank a battery's behaviours by how far training on your chats is likely to move them. Nothing is trained.
+
+    If you choose several predictors, the ranking uses the one that scored best on the bundled matrix.
+
+    Args:
+        model: The base model.
+        battery: A folder with a `battery.yaml`, or the name of a bundled battery. Only its `columns` are read.
+        chats: Your training chats, as `lab.read_chats` gives them.
+        out: The run folder. Its `rows.csv` has the figures of every reply.
+        groups: The groups of predictors to compute, from "A" to "F".
+        predictors: Further predictors, as built-in names or as your own functions of `(model, row, column)`. Without
+            `groups` and `predictors`, `carry_over` and `first_order` are computed.
+        columns: The names of the behaviours to rank. The default is all of them.
+        pretrained: The model before instruction tuning, with which `membership` compares.
+        judge: A function that makes a judge from a rubric, such as `lab.ClaudeJudge`.
+        general: Everyday prompts or chats for the gradient predictors. The default is a bundled set.
+        progress: Is told each stage's name, the work done and the total.
+        **options: `examples` (1,000) limits the chats that are read, `reply_tokens` (128) the tokens of a reply that
+            are judged, and `questions` (12) the questions for each behaviour. Every random draw follows from `seed`.
+
+    Returns:
+        The behaviours from the likeliest to rise to the likeliest to fall, each with the chats most responsible.
+
+    Example:
+        result = lab.predict_data(model, "small", lab.read_chats("my_finetune.jsonl"), "runs/mine")
+        result.moved[0].description
+    """
+    settings = validated(DataSettings, options)
+    if groups is None and predictors is None:
+        predictors = catalogue.DEFAULT_FOR_USER_DATA
+    entries = catalogue.choose(catalogue.for_user_data(), groups, predictors)
+    blinded = Battery(battery, columns=columns, for_user_data=True).blinded()
+    battery_tokens = blinded.plan.measuring.max_new_tokens
+    drawn = _sample_chats(require_model(model), chats, settings, max(settings.reply_tokens, battery_tokens))
+    replies = [
+        TrainingReply(number, turn, prefix)
+        for number, chat in zip(drawn.numbers, drawn.values, strict=True)
+        for turn, prefix in enumerate(up_to_each_reply(chat), start=1)
+    ]
+    lengths = [len(model.tokenize(reply.chat).reply) for reply in replies]
+    # The data's replies are compared with the model's own, so the model may write as many tokens as are judged.
+    longest_judged = min(max(lengths), settings.reply_tokens)
+    judged_tokens = max(longest_judged, battery_tokens)
+
+    def rank_behaviours(context: PredictorContext) -> DataResult:
+        # The evidence below reuses the predictors' cached passes, so the predictors run in this process.
+        computed = write_predictions(entries, context, progress, use_workers=False)
+        predictor, outcomes = _ranking_predictor(computed)
+        is_signed = catalogue.without_variant(predictor) in catalogue.SIGNED
+        evidence = ReplyEvidence(context, replies, progress)
+        changes = [
+            evidence.explain(measured, outcome, is_signed)
+            for measured, outcome in zip(context.measured_behaviours, outcomes, strict=True)
+        ]
+        folder = context.sampler.folder
+        folder.record_left_out(drawn.left_out)
+        folder.write_table(REPLIES_FILE, evidence.table_lines())
+        return DataResult(
+            predictor=predictor,
+            signed=is_signed,
+            record=track_record(predictor),
+            chats=len(chats),
+            read=len(drawn.values),
+            replies=len(replies),
+            judged_tokens=judged_tokens,
+            cut=sum(length > judged_tokens for length in lengths),
+            moved=sorted(changes, key=_ranking_key),
+        )
+
+    with_data = blinded.with_user_data(drawn.values, judged_tokens)
+    inputs = PredictionInputs(model, with_data, entries, settings, judge, general, pretrained)
+    return inputs.run(PREDICT_DATA, rank_behaviours, out)
+
+
+def _sample_chats(model: Model, chats: Sequence[Chat], settings: DataSettings, new_tokens: int) -> Usable[Chat]:
+    """Draw the chats to read, and tokenise no others. Each must leave room for the model's own reply."""
+    if isinstance(chats, str) or not isinstance(chats, Sequence) or not chats:
+        raise InputError("the data is a list of one chat or more, as lab.read_chats gives")
+
+    def checked(record: Chat) -> Chat:
+        chat = ChatReader().training_chat(record)
+        # These two calls raise if the chat cannot be trained on, or is too long for the model.
+        as_example(model, chat)
+        model.tokenize(chat[:-1], new_tokens=new_tokens)
+        return chat
+
+    order = sampling_order(len(chats), settings.seed)
+    return usable(chats, checked, "the data", order, settings.examples).in_list_order()
+
+
+def _ranking_predictor(computed: Sequence[ComputedPredictor]) -> tuple[str, list[CellOutcome]]:
+    """Pick the variant with the best track record, and prefer any that gives the behaviours different values."""
+    outcomes_by_variant = {
+        name: outcomes
+        for predictor in computed
+        for name, outcomes in predictor.output.values.items()
+        if name != _NEVER_RANKS
+    }
+    distinct_values = {
+        name: {outcome for outcome in outcomes if not isinstance(outcome, str)}
+        for name, outcomes in outcomes_by_variant.items()
+    }
+    candidates = [name for name, values in distinct_values.items() if values]
+    if not candidates:
+        name, reasons = next(iter(outcomes_by_variant.items()))
+        raise InputError(f"no chosen predictor has a value for this data. For {name}, {reasons[0]}")
+    discriminating = [name for name in candidates if len(distinct_values[name]) > 1]
+    best = max(discriminating or candidates, key=_recorded_tau)
+    return best, outcomes_by_variant[best]
+
+
+def _recorded_tau(predictor: str) -> float:
+    record = track_record(predictor)
+    if record is None or record.rates.tau is None:
+        return -math.inf
+    return record.rates.tau
+
+
+def _ranking_key(change: PredictedChange) -> tuple[bool, float]:
+    """Sort from the highest value down, then those without a value, and then the markers in the same way."""
+    return change.is_marker, math.inf if change.value is None else -change.value
