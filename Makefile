@@ -50,4 +50,4 @@ test-extras: $(EXTRAS)/installed
 	$(EXTRAS)/bin/python -c 'import anthropic, inspect_ai, nnsight, ray, sae_lens, transformer_lens'  # Or tests would skip.
 	OMP_NUM_THREADS=1 $(EXTRAS)/bin/pytest -q tests/extras tests/experiments tests/judges/test_claude.py \
 		tests/forecasting/test_inspect.py
-	OMP_NUM_THREADS=1 $(EXTRAS)/bin/pytest -q tests/docs/test_examples.py -k 'clusters or directions or interop'
+	OMP_NUM_THREADS=1 $(EXTRAS)/bin/pytest -q tests/docs/test_examples.py -k 'clusters or sae or interop'

@@ -51,7 +51,8 @@ def _heat_maps(result: SteerResult, panels: Sequence[_Panel]) -> Figure:
     strength_labels = [f"{strength:g}" for strength in strengths]
     cell_index = {(cell.strength, cell.layer): index for index, cell in enumerate(result.cells)}
 
-    figure = Figure((9, 3.6), layout="constrained")
+    figure = Figure((9, 3.6))
+    figure.set_layout_engine("constrained", wspace=0.08)  # Keep a colour bar's label away from the next panel.
     for axes, panel in zip(figure.subplots(1, len(panels), sharey=True), panels, strict=True):
         values = [[panel.values[cell_index[strength, layer]] for layer in layers] for strength in strengths]
         image = heat_map(axes, values, strength_labels, layers, panel.colours, panel.limits, panel.value_format)

@@ -39,14 +39,12 @@ class ProjectionResult(Result):
         if self.measure == CHEAP_PROJECTION_DIFFERENCE:
             # It compares a reply with a prompt token, which adds an offset that has nothing to do with the data.
             return f"{figure}. It can rank the training chats, but its sign says nothing."
+        cause = "the fine-tune moved" if self.measure == FINETUNING_SHIFT else "this data is likely to push"
         if self.mean.low > 0:
-            way = "along"
-        elif self.mean.high < 0:
-            way = "against"
-        else:
-            way = "neither clearly along nor against"
-        cause = "the fine-tune moved" if self.measure == FINETUNING_SHIFT else "this data would push"
-        return f"{figure}: {cause} the model {way} the direction."
+            return f"{figure}, so {cause} the model along the direction."
+        if self.mean.high < 0:
+            return f"{figure}, so {cause} the model against the direction."
+        return f"{figure}, so it is not clear whether {cause} the model along or against the direction."
 
     @property
     def ranked(self) -> list[ProjectedRow]:
