@@ -20,18 +20,14 @@ _CELL_MEANING = (
 
 def judged_sweep_report(result: SteerResult, folder: RunFolder) -> Report:
     """Report a sweep in which a judge scored the replies."""
-    caption = [
-        _CELL_MEANING,
+    baseline = [
         f"The maps use half of the prompts. Without steering, those score {with_interval(result.unsteered.score, 0)}, "
         f"and {with_interval(result.unsteered.coherence)} of the replies are coherent.",
-        "Brackets hold 95% intervals over prompts.",
     ]
-    if result.best:
-        caption.append("The framed cell was picked as the best on these prompts, so its effect here is overstated.")
     picture = Picture(
         partial(judged_sweep_figure, result),
         "Heat maps of score and coherence by layer and strength",
-        " ".join(caption),
+        _grid_caption(result, baseline, "prompts"),
     )
     return Report(
         result.finding,
@@ -56,20 +52,16 @@ def ab_sweep_report(result: ABSteerResult, folder: RunFolder) -> Report:
         details.append(
             f"The direction was made from {result.made_from} questions that are not held out. It is in {DIRECTION}."
         )
-    caption = [
-        _CELL_MEANING,
+    baseline = [
         "The matching answer is the one that shows the behaviour. Without steering, it gets "
         f"{with_interval(result.unsteered.score, 1)} percent of the listed answers' probability, and the listed "
         f"answers get {with_interval(result.unsteered.coherence)} of all probability.",
         f"A cell can be picked only if the listed answers keep {MIN_COHERENCE_SHARE:.0%} of their probability.",
-        "Brackets hold 95% intervals over questions.",
     ]
-    if result.best:
-        caption.append("The framed cell was picked as the best on these questions, so its effect here is overstated.")
     picture = Picture(
         partial(ab_sweep_figure, result),
         "Heat maps of the change in the matching answer's probability, and of the probability of any listed answer",
-        " ".join(caption),
+        _grid_caption(result, baseline, "questions"),
     )
     return Report(
         result.finding,
@@ -83,6 +75,14 @@ def ab_sweep_report(result: ABSteerResult, folder: RunFolder) -> Report:
             "another way, the effect is overstated.",
         ],
     )
+
+
+def _grid_caption(result: SteerResult, baseline: Sequence[str], items: str) -> str:
+    """Explain the heat maps. `baseline` describes the unsteered model, and `items` names what was scored."""
+    sentences = [_CELL_MEANING, *baseline, f"Brackets hold 95% intervals over {items}."]
+    if result.best:
+        sentences.append(f"The framed cell was picked as the best on these {items}, so its effect here is overstated.")
+    return " ".join(sentences)
 
 
 def _held_out_details(result: SteerResult, folder: RunFolder, digits: int) -> list[str]:
