@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lab.hooks.chat.tokens import Tokens
 from lab.hooks.checkpoints import adapters
-from lab.hooks.engine.example_gradients import Matrix, Reduction
+from lab.hooks.engine.gradients.per_example import Matrix, Reduction
 from lab.hooks.engine.rows import Factors, Row, WeightChange
 from lab.hooks.model import Model
 

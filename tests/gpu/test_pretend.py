@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import lab
 from lab.hooks.attention import kernels
 from lab.hooks.engine import reads
-from lab.hooks.engine.stream_edits import EditRound
+from lab.hooks.engine.edits.stream import EditRound
 from tests import tiny
 from tests.gpu import pretend
 

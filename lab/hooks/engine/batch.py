@@ -15,12 +15,12 @@ from lab.hooks.attention.interface import PACKED_ATTENTION
 from lab.hooks.attention.kernels import without_cudnn_attention
 from lab.hooks.attention.taps import TAPPED, Queries, listening
 from lab.hooks.engine.cpu_kernels import faster_cpu_kernels
+from lab.hooks.engine.edits.stream import edit_rounds
+from lab.hooks.engine.edits.weights import WeightEdits
 from lab.hooks.engine.indexing import to_device_of
 from lab.hooks.engine.patterns import PatternReader
 from lab.hooks.engine.reads import ActivationReader, Read
 from lab.hooks.engine.rows import Ints, Layout, Point, Row
-from lab.hooks.engine.stream_edits import edit_rounds
-from lab.hooks.engine.weight_edits import WeightEdits
 from lab.hooks.introspection.anatomy import Anatomy
 from lab.hooks.introspection.observation import first_output, hidden_input
 from lab.hooks.sites import INSIDE_ATTENTION, MODULE, block_of, find_tap

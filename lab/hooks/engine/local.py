@@ -14,10 +14,10 @@ from lab.hooks.attention.padded import Padded
 from lab.hooks.engine import forward
 from lab.hooks.engine.batch import Batch
 from lab.hooks.engine.decoding import Decoding
-from lab.hooks.engine.gradients import GradientPasses
+from lab.hooks.engine.edits.logit_decoding import EditedDecoding, with_twins
+from lab.hooks.engine.edits.logits import refuse_logit_edits, score_with_logit_edits
+from lab.hooks.engine.gradients.passes import GradientPasses
 from lab.hooks.engine.indexing import to_device_of
-from lab.hooks.engine.logit_decoding import EditedDecoding, with_twins
-from lab.hooks.engine.logit_edits import refuse_logit_edits, score_with_logit_edits
 from lab.hooks.engine.parity_check import ExecutionPath, ParityCheck, branchable_projections
 from lab.hooks.engine.protocol import Engine, RawReply
 from lab.hooks.engine.reads import Read

@@ -9,7 +9,7 @@ from lab.hooks.engine.reads import Read
 from lab.hooks.engine.rows import Row
 
 if TYPE_CHECKING:
-    from lab.hooks.engine.gradients import GradientPasses
+    from lab.hooks.engine.gradients.passes import GradientPasses
     from lab.hooks.engine.local import LocalEngine
 
 T = TypeVar("T")

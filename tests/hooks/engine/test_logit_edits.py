@@ -162,7 +162,7 @@ def test_rows_without_the_new_settings_draw_as_they_do_alone(wrap):
 
 
 def test_logit_edits_act_in_logprobs_in_the_rows_order(wrap, monkeypatch):
-    monkeypatch.setattr("lab.hooks.engine.logit_edits._MAX_LOGITS_HELD", 8 * tiny.VOCABULARY)
+    monkeypatch.setattr("lab.hooks.engine.edits.logits._MAX_LOGITS_HELD", 8 * tiny.VOCABULARY)
     hf, base = tiny.hf_model(), tiny.hf_model("gpt2", seed=1)
     halve, against_base = lab.ApplyLogits(lambda logits: logits.div_(2)), lab.Amplify(2.0, lab.Model(base))
     edits = [[halve, against_base], [], [against_base, halve], [STEER, lab.Amplify(-0.5), against_base]]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lab.hooks.backends.ray.pool import Pool
 from lab.hooks.backends.ray.shares import shares
-from lab.hooks.engine.gradients import GradientPasses
+from lab.hooks.engine.gradients.passes import GradientPasses
 from lab.hooks.engine.local import LocalEngine
 from lab.hooks.engine.protocol import Engine, RawReply
 from lab.hooks.engine.reads import Read

@@ -16,7 +16,7 @@ from lab.errors import InputError, import_extra
 from lab.hooks.backends.vllm.process import Request, SavedLora
 from lab.hooks.backends.vllm.session import VllmSession
 from lab.hooks.checkpoints.adapters import read_lora, write_lora
-from lab.hooks.engine.gradients import GradientPasses
+from lab.hooks.engine.gradients.passes import GradientPasses
 from lab.hooks.engine.local import LocalEngine
 from lab.hooks.engine.protocol import Engine, RawReply
 from lab.hooks.engine.reads import Read

@@ -20,8 +20,8 @@ from lab.hooks.attention.packed import Packed
 from lab.hooks.attention.taps import listening
 from lab.hooks.engine.batch import Batch
 from lab.hooks.engine.decoding import Decoding
+from lab.hooks.engine.edits.logits import apply_changes
 from lab.hooks.engine.indexing import to_device_of
-from lab.hooks.engine.logit_edits import apply_changes
 from lab.hooks.engine.reads import LAST_PROMPT
 from lab.hooks.engine.rows import Ints, LogitChange, Row
 

@@ -1,4 +1,4 @@
-"""The engine's backward passes. They run in the same batches as its other work, and touch no `.grad` of the model."""
+"""Runs backward passes in the same batches as the engine's other work. They touch no `.grad` of the model."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -13,8 +13,8 @@ from lab.errors import InputError
 from lab.hooks.chat.tokens import Tokens
 from lab.hooks.engine import forward
 from lab.hooks.engine.batch import Batch
-from lab.hooks.engine.direct_path import direct_path_only
-from lab.hooks.engine.example_gradients import ExampleGradientHooks, Reduction
+from lab.hooks.engine.gradients.direct_path import direct_path_only
+from lab.hooks.engine.gradients.per_example import ExampleGradientHooks, Reduction
 from lab.hooks.engine.indexing import to_device_of
 from lab.hooks.engine.parity_check import ExecutionPath
 from lab.hooks.engine.reads import LAST_PROMPT, Read

@@ -1,0 +1,1 @@
+"""Applies the changes of a batch's rows to activations, weights and logits."""
