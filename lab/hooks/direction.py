@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from lab.errors import InputError
+from lab.hooks.activations import Activations, ReadPoint
 from lab.hooks.chat.ab_answers import TokenizedQuestion, sides_of, tokenize_questions
 from lab.hooks.checks import finite, whole
 from lab.hooks.edits import Clamp, LayerVectors, Positions, ProjectOut, Steer
-from lab.hooks.engine.reads import Activations, ReadPoint
 from lab.hooks.hook_names import layer_number, site_of
 from lab.hooks.model import Model
 from lab.hooks.orthogonalization import project_out_everywhere

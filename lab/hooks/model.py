@@ -16,6 +16,7 @@ from torch import Tensor
 from lab.errors import InputError
 from lab.files.usable import Usable
 from lab.hooks import calibration, logits
+from lab.hooks.activations import Activations
 from lab.hooks.attention.packed import Packed
 from lab.hooks.binding import read_plans
 from lab.hooks.binding.binder import Binder, edits_by_row
@@ -28,7 +29,7 @@ from lab.hooks.checks import float_dtype, one_or_several, whole
 from lab.hooks.edits import Edit, Edits
 from lab.hooks.engine.local import LocalEngine
 from lab.hooks.engine.protocol import Engine
-from lab.hooks.engine.reads import Activations, At, Read, locate
+from lab.hooks.engine.reads import At, Read, locate
 from lab.hooks.engine.replies import ParsedReply, generate_replies
 from lab.hooks.engine.rows import Row
 from lab.hooks.engine.sampling import with_sampling

@@ -7,9 +7,9 @@ import torch
 from accelerate.utils import align_module_device
 from torch import Tensor
 
+from lab.hooks.activations import Activations
 from lab.hooks.chat.tokens import Tokens
 from lab.hooks.edits import Steer
-from lab.hooks.engine.reads import Activations
 from lab.hooks.engine.rows import Row
 from lab.hooks.model import Model
 from lab.hooks.optimization import optimize

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, cast, get_args
 import numpy as np
 
 from lab.errors import InputError
+from lab.hooks.activations import ReadPoint
 from lab.hooks.checks import whole
 from lab.hooks.direction import Direction, Provenance
-from lab.hooks.engine.reads import ReadPoint
 from lab.probes.baselines import random_aurocs, text_baseline
 from lab.probes.folds import N_FOLDS, FoldPlan
 from lab.probes.probe import Probe

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from lab.errors import InputError
+from lab.hooks.activations import Activations
 from lab.hooks.chat.inputs import for_each_prompt
 from lab.hooks.chat.tokens import Tokens
 from lab.hooks.checks import one_or_several
-from lab.hooks.engine.reads import Activations, At, Read, locate
+from lab.hooks.engine.reads import At, Read, locate
 from lab.hooks.engine.rows import Row
 from lab.hooks.introspection.anatomy import Anatomy
 from lab.hooks.sites import find_tap, resolve_layers

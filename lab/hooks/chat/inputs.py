@@ -8,8 +8,8 @@ from lab.chats import Prompt
 from lab.data.bundled import unseen_prompts
 from lab.errors import InputError, UnusableRecord, for_each
 from lab.files.usable import Usable, usable
+from lab.hooks.activations import Activations
 from lab.hooks.chat.tokens import ChatEncoder, Tokens
-from lab.hooks.engine.reads import Activations
 from lab.hooks.introspection.anatomy import Anatomy
 from lab.runs.tables import Tidy
 from lab.runs.tabular import Tables, Tabular

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
 from lab.errors import InputError, name_invalid_fields, validated
-from lab.hooks.engine.reads import ReadPoint
+from lab.hooks.activations import ReadPoint
 from lab.hooks.sites import Site
 from lab.hooks.storage.control_vectors import read_control_vector, write_control_vector
 from lab.hooks.storage.tensor_files import read_tensors, write_tensors

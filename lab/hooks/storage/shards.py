@@ -11,7 +11,8 @@ from safetensors.torch import save
 from torch import Tensor
 
 from lab.errors import InputError, first_line
-from lab.hooks.engine.reads import Activations, Read
+from lab.hooks.activations import Activations
+from lab.hooks.engine.reads import Read
 from lab.hooks.engine.rows import Row
 from lab.hooks.storage.row_hashes import hash_edits, hash_prompts
 from lab.hooks.studies import CAPTURE, CaptureSettings

@@ -11,9 +11,9 @@ import numpy as np
 from lab.chats import with_system
 from lab.errors import InputError, validated
 from lab.files.traits import Trait, read_trait
+from lab.hooks.activations import Activations
 from lab.hooks.chat.tokens import Tokens
 from lab.hooks.direction import Direction
-from lab.hooks.engine.reads import Activations
 from lab.hooks.model import Model, require_model
 from lab.judges.judged_reply import REPLIES, JudgedReply
 from lab.judges.local import LocalJudge
