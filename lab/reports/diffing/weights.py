@@ -17,7 +17,7 @@ from lab.reports.formatting import with_interval
 from lab.reports.model import Picture, Report, Section, Table
 from lab.reports.text import last_turn
 from lab.runs.folder import RunFolder
-from lab.steering.results import Token
+from lab.steering.lens_results import Token
 
 # The CSV files have the rows beyond these.
 _MAX_ROWS = 10
