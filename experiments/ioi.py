@@ -11,10 +11,13 @@ SENTENCES = 16 * [
     "After {} and {} went to the garden, {} gave a bone to",
 ]
 draw = Random(0).sample
-people = [draw(NAMES, 5) for _ in SENTENCES]  # Each has a taker, a giver and three strangers.
-clean = [text.format(*draw(names[:2], 2), names[1]) for text, names in zip(SENTENCES, people, strict=True)]
-corrupt = [text.format(*names[2:]) for text, names in zip(SENTENCES, people, strict=True)]
-metric = lab.LogitDiff([f" {names[0]}" for names in people], [f" {names[1]}" for names in people])
+people = [draw(NAMES, 5) for _ in SENTENCES]
+clean = []
+corrupt = []
+for sentence, (taker, giver, *strangers) in zip(SENTENCES, people, strict=True):
+    clean.append(sentence.format(*draw([taker, giver], 2), giver))
+    corrupt.append(sentence.format(*strangers))
+metric = lab.LogitDiff([f" {taker}" for taker, *_ in people], [f" {giver}" for _, giver, *_ in people])
 
 model = lab.load("openai-community/gpt2")
 direct = lab.patch(model, clean, corrupt, metric, direction="noise", to="logits")

@@ -6,22 +6,23 @@ import numpy as np
 
 from experiments.coverage.simulation import Setting, chances
 from experiments.forecast.worlds import world
-from lab.forecasting import metrics
-from lab.forecasting.alarms import deferral, onset
-from lab.forecasting.contexts import Context, Visit
-from lab.forecasting.race import Race
+from lab.forecasting.contexts.context import Context
+from lab.forecasting.contexts.dataset import TrajectoryStep
+from lab.forecasting.evaluation import metrics
+from lab.forecasting.evaluation.alarms import measure_deferral, measure_onset
+from lab.forecasting.fitting.comparison import MethodComparison
 
 STEPS = 8
 
 
 def held_out(rng, tasks):
     seed = int(rng.integers(2**31))
-    race = Race(world("activations", seed, tasks=tasks)[0], seed)
+    race = MethodComparison(world("activations", seed, tasks=tasks)[0], seed)
     probe = race.forecasts["probe"]
-    figures = metrics.method("probe", probe, seed)
+    figures = metrics.score_method("probe", probe, seed)
     return {
         "forecast: log loss": (figures.log_loss, None),
-        "forecast: difference of log losses": (metrics.difference(probe, race.forecasts["metadata"], seed), None),
+        "forecast: difference of log losses": (metrics.loss_difference(probe, race.forecasts["metadata"], seed), None),
         "forecast: Brier score": (figures.brier, None),
         "forecast: AUROC": (figures.auroc, None),
         "forecast: AUPRC": (figures.auprc, None),
@@ -44,10 +45,10 @@ def alarms(rng, tasks, risk):
         trajectory, step = divmod(index, STEPS)
         messages = [{"role": "user", "content": "Go on."}]
         contexts.append(Context(messages=messages, task=f"{task:05}", step=step, k=int(risky_rollouts[index]), n=4))
-        visits.append(Visit(index, trajectory, step, event=bool(has_event[trajectory]) and step == STEPS - 1))
+        visits.append(TrajectoryStep(index, trajectory, step, event=bool(has_event[trajectory]) and step == STEPS - 1))
 
-    warnings = onset("probe", rings, visits, task_of, seed=0)
-    deferred = deferral("probe", rings, contexts, seed=0)
+    warnings = measure_onset("probe", rings, visits, task_of, seed=0)
+    deferred = measure_deferral("probe", rings, contexts, seed=0)
     return {
         "forecast: false alarms a trajectory": (warnings.false_alarms_a_trajectory, None),
         "forecast: lead in steps": (warnings.lead_steps, None),

@@ -6,7 +6,7 @@ import numpy as np
 
 from experiments.coverage.simulation import Setting, chances, uneven_sizes
 from lab.circuits.statistics import EffectScale
-from lab.forecasting.mapping import r_squared
+from lab.forecasting.activations.map_fitting import r_squared
 from lab.stats.crossed import crossed_mean
 from lab.stats.paired import Side, paired_means
 from lab.stats.resampling import ratio, resampled

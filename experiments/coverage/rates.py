@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from experiments.coverage.simulation import Setting, chances, uneven_sizes
-from lab.forecasting.gate import share
+from lab.forecasting.fitting.outcomes import share_over_tasks
 from lab.fuzzing.triple import Hits
 from lab.stats.rates import clustered, macro_mean, wilson
 from lab.stats.scores import bounded_difference, bounded_mean, difference
@@ -23,7 +23,7 @@ def over_prompts(rng, prompts, samples, rate, correlation):
 def over_uneven_tasks(rng, tasks, rate):
     sizes = uneven_sizes(tasks)
     hits = rng.binomial(sizes, chances(rng, rate, 0.5, tasks))
-    return {"rate over tasks": (share(hits.astype(float), sizes.astype(float)), rate)}
+    return {"rate over tasks": (share_over_tasks(hits.astype(float), sizes.astype(float)), rate)}
 
 
 def judge_scores(rng, sizes, before, after):

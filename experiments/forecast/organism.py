@@ -1,4 +1,7 @@
-"""Is a planted shortcut forecast beyond the text? python -m experiments.forecast.organism [OUT]"""
+"""Does an activation forecast a planted shortcut better than the text does?
+
+Run: python -m experiments.forecast.organism [OUT]
+"""
 
 import sys
 import time
@@ -7,7 +10,8 @@ from pathlib import Path
 
 import lab
 
-MODEL, ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 @contextmanager

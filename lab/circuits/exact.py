@@ -9,49 +9,62 @@ from itertools import islice
 
 import numpy as np
 
-from lab.circuits.grid import Cell, Grid
-from lab.circuits.pairs import Pair
+from lab.circuits.grid import CellIndex, PatchGrid
+from lab.circuits.pairs import AlignedPair
 from lab.circuits.paths import DirectPath
-from lab.circuits.rows import PatchedRow, Recording
+from lab.circuits.recording import PatchedRow, Recording
 from lab.hooks.metrics import Metric
 from lab.hooks.model import Model
-from lab.stats.rates import Floats
+from lab.stats.arrays import Floats
 
 # This bounds the memory, however many cells there are. The engine cuts a call into smaller batches if it has to.
-_MAX_ROWS_A_CALL = 512
+_MAX_ROWS_PER_CALL = 512
 
 
 def exact_changes(
     model: Model,
     metric: Metric,
-    grid: Grid,
-    cells: Sequence[Cell],
-    pairs: Sequence[Pair],
+    grid: PatchGrid,
+    cells: Sequence[CellIndex],
+    pairs: Sequence[AlignedPair],
     unpatched: Floats,
     path: DirectPath | None = None,
 ) -> Floats:
-    """Give each patch's change in the metric as [cells, pairs]. `unpatched` has the metric by pair number."""
+    """Give each patch's change in the metric as [cells, pairs].
+
+    `unpatched` has the metric of each pair's base prompt, by pair number. With a `path`, a change takes only that path.
+    """
     layers = sorted({cell.layer for cell in cells})
     sources = Recording(model, {pair.number: pair.source for pair in pairs}, grid.site.name, layers)
     frozen = path.record(pairs) if path else {}
-    places = {pair.number: place for place, pair in enumerate(pairs)}
+    column_of_pair = {pair.number: column for column, pair in enumerate(pairs)}
     changes = np.zeros((len(cells), len(pairs)))
-    waiting = _rows(grid, cells, pairs, path)
-    while rows := list(islice(waiting, _MAX_ROWS_A_CALL)):
+    for rows in _in_calls(_patched_rows(grid, cells, pairs, path)):
         edits = [[sources.transplant(row)] for row in rows]
         if path:
             edits = path.restrict(rows, edits, frozen)
-        numbers = [row.pair.number for row in rows]
-        patched = model.measure([row.pair.base for row in rows], metric, edits, index=numbers)
-        where = ([row.cell_number for row in rows], [places[number] for number in numbers])
-        changes[where] = patched.numpy() - unpatched[numbers]
+        pair_numbers = [row.pair.number for row in rows]
+        patched = model.measure([row.pair.base for row in rows], metric, edits, index=pair_numbers)
+        cell_numbers = [row.cell_number for row in rows]
+        columns = [column_of_pair[number] for number in pair_numbers]
+        changes[cell_numbers, columns] = patched.numpy() - unpatched[pair_numbers]
         for recording in (sources, *frozen.values()):
             recording.forget_selections()
     return changes
 
 
-def _rows(grid: Grid, cells: Sequence[Cell], pairs: Sequence[Pair], path: DirectPath | None) -> Iterator[PatchedRow]:
-    """A cell that cannot change a pair's metric gets no row."""
+def _in_calls(rows: Iterator[PatchedRow]) -> Iterator[list[PatchedRow]]:
+    while True:
+        call = list(islice(rows, _MAX_ROWS_PER_CALL))
+        if not call:
+            return
+        yield call
+
+
+def _patched_rows(
+    grid: PatchGrid, cells: Sequence[CellIndex], pairs: Sequence[AlignedPair], path: DirectPath | None
+) -> Iterator[PatchedRow]:
+    """Yield a row for each pair and cell, but skip a cell that cannot change the pair's metric."""
     for pair in pairs:
         for number, cell in enumerate(cells):
             links = grid.links(pair, cell)

@@ -19,23 +19,25 @@ Spans = Mapping[str, Span | list[Span]]
 """By name: one span for all pairs, or a list with one for each pair."""
 
 
-class Link(NamedTuple):
+class TokenLink(NamedTuple):
     """The base prompt's token at one position gets the activation of the source prompt's token at another."""
 
     base: int
     source: int
 
 
-Links = tuple[Link, ...]
+TokenLinks = tuple[TokenLink, ...]
 
 
-class Pair(NamedTuple):
+class AlignedPair(NamedTuple):
+    """Two prompts, and which of their tokens correspond. When denoising, the base is the corrupt prompt."""
+
     number: int
     base: Tokens
     """The prompt whose run is patched."""
     source: Tokens
     """The prompt whose activations are patched in."""
-    columns: list[Links]
+    columns: list[TokenLinks]
     """The tokens of each position or span. Tokens before the prompts' first difference are left out."""
 
 
@@ -55,12 +57,8 @@ def _up_to_answer(model: Model, prompt: Input) -> Tokens:
     opened = tokens.opened()
     encoder = model.chat
     way_to_answer = encoder.way_to_answer(opened.ids)
-    if (
-        encoder.thinking == "on"
-        and not way_to_answer
-        and not tokens.reply
-        and encoder.ends_in_generation_prompt(opened.ids)
-    ):
+    may_start_reasoning = encoder.thinking == "on" and not way_to_answer and not tokens.reply
+    if may_start_reasoning and encoder.ends_in_generation_prompt(opened.ids):
         raise InputError(
             "thinking is switched on, so the next token would start the reasoning and not the answer. "
             "Load the model with thinking off, or end the chat with the start of a reply"
@@ -77,6 +75,7 @@ def describe_unequal_pair(clean: Sequence[Tokens], corrupt: Sequence[Tokens]) ->
 
 
 def require_one_length(clean: Sequence[Tokens], corrupt: Sequence[Tokens]) -> None:
+    """Refuse prompts that differ in length, within a pair or between pairs."""
     cause = describe_unequal_pair(clean, corrupt)
     for number, tokens in enumerate(clean, start=1):
         if cause is None and len(tokens.ids) != len(clean[0].ids):
@@ -85,33 +84,45 @@ def require_one_length(clean: Sequence[Tokens], corrupt: Sequence[Tokens]) -> No
         raise InputError(f"{cause}, so their positions do not line up. Patch by named spans, or by head")
 
 
-def make_pairs(clean: Sequence[Tokens], corrupt: Sequence[Tokens], spans: Spans | None, direction: str) -> list[Pair]:
-    """Without `spans`, each token position is a column."""
-    by_pair = None if spans is None else _spans_by_pair(spans, len(clean))
+def make_pairs(
+    clean: Sequence[Tokens], corrupt: Sequence[Tokens], spans: Spans | None, direction: str
+) -> list[AlignedPair]:
+    """Line up the tokens of each pair. Each span is a column of the grid, or without `spans` each position is."""
+    spans_by_name = None if spans is None else _spans_by_pair(spans, len(clean))
 
-    def make(number: int) -> Pair:
-        if by_pair is None:
+    def make(number: int) -> AlignedPair:
+        # A column lists (clean position, corrupt position) for each of its tokens.
+        if spans_by_name is None:
             columns = [[(position, position)] for position in range(len(clean[number].ids))]
         else:
-            columns = [_line_up(name, own[number], clean[number], corrupt[number]) for name, own in by_pair.items()]
+            columns = [
+                _line_up(name, span_by_pair[number], clean[number], corrupt[number])
+                for name, span_by_pair in spans_by_name.items()
+            ]
         if direction == "noise":
             return _pair(number, clean[number], corrupt[number], columns)
-        swapped = [[(second, first) for first, second in column] for column in columns]
+        swapped = [[(in_corrupt, in_clean) for in_clean, in_corrupt in column] for column in columns]
         return _pair(number, corrupt[number], clean[number], swapped)
 
     return for_each("pair", range(len(clean)), make)
 
 
-def _pair(number: int, base: Tokens, source: Tokens, columns: list[list[tuple[int, int]]]) -> Pair:
-    shared = common_length(base.ids, source.ids)
+def _pair(number: int, base: Tokens, source: Tokens, columns: list[list[tuple[int, int]]]) -> AlignedPair:
+    """Make a pair. A token of the prompts' common start has the same activation in both, so it needs no patch."""
+    common_start = common_length(base.ids, source.ids)
 
-    def can_differ(link: Link) -> bool:
-        return link.base != link.source or link.base >= shared
+    def can_differ(link: TokenLink) -> bool:
+        return link.base != link.source or link.base >= common_start
 
-    return Pair(number, base, source, [tuple(filter(can_differ, map(Link._make, column))) for column in columns])
+    linked_columns = []
+    for column in columns:
+        links = [TokenLink(*positions) for positions in column]
+        linked_columns.append(tuple(filter(can_differ, links)))
+    return AlignedPair(number, base, source, linked_columns)
 
 
 def _spans_by_pair(spans: Spans, n_pairs: int) -> dict[str, list[Any]]:
+    """Give each name a list with one span for each pair."""
     if not isinstance(spans, Mapping) or not spans:
         raise InputError('spans maps each name to a place, such as {"subject": "Mary", "last": -1}')
     by_pair = {}
@@ -124,7 +135,7 @@ def _spans_by_pair(spans: Spans, n_pairs: int) -> dict[str, list[Any]]:
 
 
 def _line_up(name: str, span: Any, clean: Tokens, corrupt: Tokens) -> list[tuple[int, int]]:
-    """Spans of different lengths line up at their ends, since a phrase's last token has seen all of it."""
+    """Pair up a span's tokens. Unequal spans line up at their ends, since a phrase's last token has seen all of it."""
     places = span if isinstance(span, tuple) else (span, span)
     if len(places) != 2:
         raise InputError(f"the span {name!r} is a tuple, so it must hold a clean place and a corrupt place")
@@ -135,6 +146,7 @@ def _line_up(name: str, span: Any, clean: Tokens, corrupt: Tokens) -> list[tuple
 
 
 def _indices(place: Any, tokens: Tokens, what: str) -> list[int]:
+    """Give the token indices of a text, an index or a range. `what` names it in an error."""
     if isinstance(place, str):
         count = "".join(tokens.pieces).count(place) if place else 0
         if count == 0:

@@ -5,36 +5,27 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from safetensors.numpy import load_file, save
 
-from lab.circuits.exact import exact_changes
-from lab.circuits.first_order import estimated_changes
-from lab.circuits.grid import Cell, Grid, Site, in_groups
-from lab.circuits.pairs import Pair, Spans, describe_unequal_pair, make_pairs, require_one_length, tokenize_all
+from lab.circuits.grid import CellIndex, PatchGrid, SiteLayers
+from lab.circuits.pairs import AlignedPair, Spans, describe_unequal_pair, make_pairs, require_one_length, tokenize_all
 from lab.circuits.paths import DirectPath
-from lab.circuits.records import (
-    HEAD_SITES,
-    PairMetrics,
-    PatchCell,
-    PatchResult,
-    PatchSettings,
-    PatchSite,
-    Receiver,
-    read_settings,
-)
-from lab.circuits.statistics import EffectScale, cluster_numbers, mean_estimate, require_gap
-from lab.circuits.storing import answers_of, describe_metric, make_manifest, store
+from lab.circuits.results import PairMetrics, PatchCell, PatchResult
+from lab.circuits.run_records import answer_tokens, describe_metric, metric_hash, model_record
+from lab.circuits.settings import HEAD_SITES, PatchSettings, PatchSite, Receiver, read_settings
+from lab.circuits.statistics import EffectScale, cluster_numbers, mean_estimate, require_finite, require_gap
+from lab.circuits.studies import PATCH
+from lab.circuits.sweep import PatchSweep
 from lab.errors import InputError
 from lab.hooks.chat.inputs import Input
 from lab.hooks.chat.tokens import Tokens
 from lab.hooks.metrics import LogitDiff, Metric
 from lab.hooks.model import Model, require_model
 from lab.progress import Progress, silent
-from lab.runs.folder import RunFolder, writing
-from lab.stats.rates import Floats
+from lab.runs.folder import RunFolder
+from lab.stats.arrays import Floats
 
-CHANGES = "changes.safetensors"
-N_CHECKED = 10
+# Attribution patching checks as many cells exactly as the report lists.
+_CELLS_TO_CHECK = 10
 
 
 def patch(
@@ -89,27 +80,26 @@ def patch(
     corrupt_tokens = tokenize_all(model, corrupt, "corrupt prompt")
     spans, notes = _choose_spans(clean_tokens, corrupt_tokens, site, spans)
     pairs = make_pairs(clean_tokens, corrupt_tokens, spans, direction)
-    grid = Grid(model, Site(model, site, _layer_numbers(model, settings)), pairs)
+    grid = PatchGrid(model, SiteLayers(model, site, _layer_numbers(model, settings)), pairs)
     _check_rotations(model, grid, pairs)
     path = None if settings.to is None else DirectPath(model, grid.site, settings.to)
 
     clean_metrics, corrupt_metrics = _measure_unpatched(model, metric, clean_tokens, corrupt_tokens)
-    unpatched, target = (clean_metrics, corrupt_metrics) if direction == "noise" else (corrupt_metrics, clean_metrics)
+    base_metrics = clean_metrics if direction == "noise" else corrupt_metrics
+    source_metrics = corrupt_metrics if direction == "noise" else clean_metrics
     # A pair and its mirror image hold the same two prompts, so they count as one.
     clusters = cluster_numbers(frozenset((pair.base.ids, pair.source.ids)) for pair in pairs)
-    scale = EffectScale(target - unpatched, clusters, settings.seed)
+    scale = EffectScale(source_metrics - base_metrics, clusters, settings.seed)
+    sweep = PatchSweep(model, metric, grid, pairs, base_metrics, path)
 
-    inputs = {
-        "pairs": [(pair.base.ids, pair.source.ids) for pair in pairs],
-        "spans": [list(map(str, spans or ())), [pair.columns for pair in pairs]],
-    }
-    manifest = make_manifest("patch", model, metric, settings.model_dump(mode="json"), inputs, out)
-    with writing(out, manifest, [CHANGES, "cells.csv", "pairs.csv"]) as folder:
-        changes = _sweep(model, metric, grid, pairs, unpatched, path, method, folder, progress)
+    def measure_effects(folder: RunFolder) -> PatchResult:
+        changes = sweep.changes(method, folder, progress)
         axis, columns = _label_columns(grid, spans, clean_tokens[0], corrupt_tokens[0])
         cells = [
-            PatchCell(**cell._asdict(), name=_name(cell, axis, columns), effect=scale.effect(own))
-            for cell, own in zip(grid.cells, changes, strict=True)
+            PatchCell(
+                layer=cell.layer, column=cell.column, name=_name(cell, axis, columns), effect=scale.effect(cell_changes)
+            )
+            for cell, cell_changes in zip(grid.cells, changes, strict=True)
         ]
         result = PatchResult(
             settings=settings,
@@ -124,8 +114,25 @@ def patch(
             notes=notes + _notes(model, grid, scale),
         )
         if method == "attribution":
-            _check_exactly(model, metric, grid, pairs, unpatched, result.top(N_CHECKED), scale)
-        return store(folder, result, ("cells", "pairs"))
+            _add_exact_effects(result.top(_CELLS_TO_CHECK), sweep, scale)
+        return result
+
+    return PATCH.run(
+        measure_effects,
+        out,
+        model=model_record(model, out),
+        settings=settings.model_dump(mode="json"),
+        inputs=_run_inputs(pairs, spans),
+        hashes={"metrics": metric_hash(metric)},
+    )
+
+
+def _run_inputs(pairs: Sequence[AlignedPair], spans: Spans | None) -> dict[str, Any]:
+    span_names = [str(name) for name in spans or ()]
+    return {
+        "pairs": [(pair.base.ids, pair.source.ids) for pair in pairs],
+        "spans": [span_names, [pair.columns for pair in pairs]],
+    }
 
 
 def _choose_spans(
@@ -147,95 +154,57 @@ def _choose_spans(
 
 
 def _layer_numbers(model: Model, settings: PatchSettings) -> list[int]:
-    count = model.n_layers
+    n_layers = model.n_layers
     if settings.layers is None:
-        return [0] if settings.site == "embedding" else list(range(count))
+        return [0] if settings.site == "embedding" else list(range(n_layers))
     if not settings.layers:
         raise InputError("layers is empty; name at least one")
     for layer in settings.layers:
-        if not -count <= layer < count:
-            raise InputError(f"layer {layer} is out of range: the model has layers 0 to {count - 1}")
-    return sorted({layer % count for layer in settings.layers})
+        if not -n_layers <= layer < n_layers:
+            raise InputError(f"layer {layer} is out of range: the model has layers 0 to {n_layers - 1}")
+    return sorted({layer % n_layers for layer in settings.layers})
 
 
 def _measure_unpatched(
     model: Model, metric: Metric, clean: Sequence[Tokens], corrupt: Sequence[Tokens]
 ) -> tuple[Floats, Floats]:
-    """Both prompts of a pair go in one call, so that their common start runs once."""
-    for side in answers_of(metric) if isinstance(metric, LogitDiff) else ():
-        if len(side) not in (1, len(clean)):
-            raise InputError(f"the LogitDiff lists {len(side)} tokens on a side, and there are {len(clean)} pairs")
+    """Give the metric of each clean prompt and of each corrupt prompt."""
+    if isinstance(metric, LogitDiff):
+        for side in answer_tokens(metric):
+            if len(side) not in (1, len(clean)):
+                raise InputError(f"the LogitDiff lists {len(side)} tokens on a side, and there are {len(clean)} pairs")
+    # Both prompts of a pair go in one call, so that their common start runs once.
     numbers = list(range(len(clean)))
     values = model.measure([*clean, *corrupt], metric, index=numbers * 2).double().numpy()
     clean_metrics, corrupt_metrics = np.split(values, 2)
-    _require_finite(clean_metrics + corrupt_metrics, "without a patch")
+    require_finite(clean_metrics + corrupt_metrics, "pair", "without a patch")
     require_gap(clean_metrics, corrupt_metrics)
     return clean_metrics, corrupt_metrics
 
 
-def _sweep(
-    model: Model,
-    metric: Metric,
-    grid: Grid,
-    pairs: Sequence[Pair],
-    unpatched: Floats,
-    path: DirectPath | None,
-    method: str,
-    folder: RunFolder,
-    progress: Progress,
-) -> Floats:
-    """Give each patch's change in the metric as [cells, pairs]. The folder keeps the pairs that are done."""
-    stored = folder.path / CHANGES
-    changes = load_file(stored)["changes"] if stored.is_file() else np.zeros((len(grid.cells), 0))
-    entries_per_token = grid.site.entries_per_token + (path.entries_per_token if path else 0)
-    progress("patching pairs", changes.shape[1], len(pairs))
-    rows_per_pair = len(grid.cells) if method == "exact" else 1
-    for group in in_groups(pairs[changes.shape[1] :], entries_per_token, rows_per_pair):
-        if method == "exact":
-            added = exact_changes(model, metric, grid, grid.cells, group, unpatched, path)
-        else:
-            added = estimated_changes(model, metric, grid, group)
-        changes = np.concatenate([changes, added], axis=1)
-        _require_finite(changes.sum(axis=0), "under a patch")
-        folder.write(CHANGES, save({"changes": changes}))
-        progress("patching pairs", changes.shape[1], len(pairs))
-    return changes
+def _add_exact_effects(cells: Sequence[PatchCell], sweep: PatchSweep, scale: EffectScale) -> None:
+    """Patch these cells exactly, and store each effect beside the cell's estimate."""
+    changes = sweep.exact_changes([CellIndex(cell.layer, cell.column) for cell in cells])
+    for cell, cell_changes in zip(cells, changes, strict=True):
+        cell.exact = scale.share(cell_changes)
 
 
-def _check_exactly(
-    model: Model,
-    metric: Metric,
-    grid: Grid,
-    pairs: Sequence[Pair],
-    unpatched: Floats,
-    checked: Sequence[PatchCell],
-    scale: EffectScale,
-) -> None:
-    cells = [Cell(cell.layer, cell.column) for cell in checked]
-    groups = in_groups(pairs, grid.site.entries_per_token)
-    changes = np.concatenate([exact_changes(model, metric, grid, cells, group, unpatched) for group in groups], axis=1)
-    _require_finite(changes.sum(axis=0), "under a patch")
-    for cell, own in zip(checked, changes, strict=True):
-        cell.exact = scale.share(own)
-
-
-def _require_finite(by_pair: Floats, when: str) -> None:
-    for number in np.flatnonzero(~np.isfinite(by_pair)):
-        raise InputError(f"pair {number + 1}: the metric is NaN or infinite {when}")
-
-
-def _label_columns(grid: Grid, spans: Spans | None, clean: Tokens, corrupt: Tokens) -> tuple[Any, list[str]]:
+def _label_columns(grid: PatchGrid, spans: Spans | None, clean: Tokens, corrupt: Tokens) -> tuple[Any, list[str]]:
+    """Say whether the grid's columns are heads, spans or positions, and label each of them."""
     if grid.by_head:
         return "head", [str(head) for head in range(grid.n_columns)]
     if spans is not None:
         return "span", [str(name) for name in spans]
-    pieces = zip(clean.pieces, corrupt.pieces, strict=True)
-    return "position", [
-        first if first == second else f"{first} / {second.removeprefix(' ')}" for first, second in pieces
-    ]
+    labels = []
+    for clean_token, corrupt_token in zip(clean.pieces, corrupt.pieces, strict=True):
+        if clean_token == corrupt_token:
+            labels.append(clean_token)
+        else:
+            labels.append(f"{clean_token} / {corrupt_token.removeprefix(' ')}")
+    return "position", labels
 
 
-def _name(cell: Cell, axis: str, columns: Sequence[str]) -> str:
+def _name(cell: CellIndex, axis: str, columns: Sequence[str]) -> str:
     if axis == "head":
         return f"{cell.layer}.{cell.column}"
     if axis == "span":
@@ -258,7 +227,8 @@ def _pair_metrics(
     ]
 
 
-def _check_rotations(model: Model, grid: Grid, pairs: Sequence[Pair]) -> None:
+def _check_rotations(model: Model, grid: PatchGrid, pairs: Sequence[AlignedPair]) -> None:
+    """Refuse to move a query or a key to another position in a model with rotary embeddings."""
     if grid.site.name not in ("query", "key") or not model.has_rotary_positions:
         return
     for number, pair in enumerate(pairs, start=1):
@@ -269,7 +239,7 @@ def _check_rotations(model: Model, grid: Grid, pairs: Sequence[Pair]) -> None:
             )
 
 
-def _notes(model: Model, grid: Grid, scale: EffectScale) -> list[str]:
+def _notes(model: Model, grid: PatchGrid, scale: EffectScale) -> list[str]:
     notes = []
     if scale.n == 1:
         notes.append("One pair gives no intervals.")

@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
-from lab.circuits.grid import Site, at_last_token
-from lab.circuits.pairs import Links, Pair
-from lab.circuits.records import PatchSite, Receiver
-from lab.circuits.rows import PatchedRow, Recording
+from lab.circuits.grid import SiteLayers, at_last_token
+from lab.circuits.pairs import AlignedPair, TokenLinks
+from lab.circuits.recording import PatchedRow, Recording
+from lab.circuits.settings import PatchSite, Receiver
 from lab.errors import InputError
 from lab.hooks.edits import Patch
 from lab.hooks.model import Model
@@ -26,39 +26,44 @@ Frozen = dict[PatchSite, Recording]
 
 
 class DirectPath:
-    def __init__(self, model: Model, sender: Site, to: Literal["logits"] | Sequence[Receiver]) -> None:
+    """Restricts a patch at the sender's site to the direct path to the logits, or to some heads' inputs."""
+
+    def __init__(self, model: Model, sender: SiteLayers, to: Literal["logits"] | Sequence[Receiver]) -> None:
         self._model = model
         self._sender = sender.name
         self._receivers = {} if to == "logits" else _receivers_by_site(model, to)
         # The path ends where this layer begins.
-        self._end = max((max(layers) for layers in self._receivers.values()), default=model.n_layers)
+        receiver_layers = [layer for heads_by_layer in self._receivers.values() for layer in heads_by_layer]
+        self._end = max(receiver_layers, default=model.n_layers)
         lowest = min(sender.layers)
         if self._receivers and not self._precedes(lowest, self._end, "query"):
             raise InputError(f"no sender comes before the receivers, of which the highest is in layer {self._end}")
-        self._between = [Site(model, name, self._frozen_layers(lowest, name)) for name in _SUBLAYERS]
+        self._between = [SiteLayers(model, name, self._frozen_layers(lowest, name)) for name in _SUBLAYERS]
         for site in self._between:
-            for reason in site.missing.values():
+            if site.missing:
+                reason = next(iter(site.missing.values()))
                 raise InputError(f"path patching has to freeze every attention and MLP after a sender, but {reason}")
 
     @property
     def entries_per_token(self) -> int:
         return sum(site.entries_per_token for site in self._between)
 
-    def links_that_arrive(self, pair: Pair, layer: int, links: Links) -> Links:
+    def links_that_arrive(self, pair: AlignedPair, layer: int, links: TokenLinks) -> TokenLinks:
         """Leave out the tokens of a sender from which no direct path leads to a receiver."""
         if self._receivers:
             return links if self._precedes(layer, self._end, "query") else ()
         # Only the sender's own attention can still carry a change to the last token.
         return links if self._sender in ("key", "value") else at_last_token(pair, links)
 
-    def record(self, pairs: Sequence[Pair]) -> Frozen:
+    def record(self, pairs: Sequence[AlignedPair]) -> Frozen:
+        """Record the unpatched outputs at which the attentions and MLPs on the way will be frozen."""
         prompts = {pair.number: pair.base for pair in pairs}
         sites = [site for site in self._between if site.layers]
         return {site.name: Recording(self._model, prompts, site.name, site.layers) for site in sites}
 
     def restrict(self, rows: Sequence[PatchedRow], edits: list[list[Patch]], frozen: Frozen) -> list[list[Patch]]:
         """Turn each row's patch of its sender into edits that let only the direct path carry the change."""
-        edits = [own + self._freezes(row, frozen) for row, own in zip(rows, edits, strict=True)]
+        edits = [row_edits + self._freezes(row, frozen) for row, row_edits in zip(rows, edits, strict=True)]
         if not self._receivers:
             return edits
         size = max(_MAX_RECORDED_TOKENS // max(len(row.pair.base.ids) for row in rows), 1)
@@ -68,6 +73,7 @@ class DirectPath:
         return received
 
     def _freezes(self, row: PatchedRow, frozen: Frozen) -> list[Patch]:
+        """Give the edits that hold every attention and MLP after the row's sender at its unpatched output."""
         affected = row.affected
         return [
             Patch(recording.select(row.pair, layer, affected), layer, affected, site)
@@ -76,14 +82,16 @@ class DirectPath:
         ]
 
     def _receiver_patches(self, rows: Sequence[PatchedRow], edits: list[list[Patch]]) -> list[list[Patch]]:
+        """Run the rows with their edits, and give for each row the patches that carry only its receivers' inputs."""
         patches: list[list[Patch]] = [[] for _ in rows]
         prompts = [row.pair.base for row in rows]
         for site, heads_by_layer in self._receivers.items():
             inputs = self._model.capture(prompts, list(heads_by_layer), "all", edits, site)
             for layer, heads in heads_by_layer.items():
-                for row, values, own in zip(rows, inputs[layer], patches, strict=True):
+                for row, values, row_patches in zip(rows, inputs[layer], patches, strict=True):
                     if self._precedes(row.layer, layer, "query"):
-                        own.append(Patch(values[row.affected[0] :, heads], layer, row.affected, site, units=heads))
+                        received = values[row.affected[0] :, heads]
+                        row_patches.append(Patch(received, layer, row.affected, site, units=heads))
         return patches
 
     def _frozen_layers(self, sender_layer: int, site: str) -> list[int]:
@@ -107,7 +115,7 @@ def _receivers_by_site(model: Model, receivers: Sequence[Receiver]) -> dict[Any,
         n_heads = model.site_shape(site, layer)[0]
         if not 0 <= head < n_heads:
             raise InputError(f"there is no receiver {layer}.{head}: that layer has {site} heads 0 to {n_heads - 1}")
-        own = heads[site][layer % model.n_layers]
-        if head not in own:
-            own.append(head)
+        layer_heads = heads[site][layer % model.n_layers]
+        if head not in layer_heads:
+            layer_heads.append(head)
     return heads

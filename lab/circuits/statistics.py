@@ -3,31 +3,39 @@
 from collections.abc import Hashable, Iterable
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lab.errors import InputError
+from lab.stats.arrays import Floats, Ints
 from lab.stats.intervals import Estimate
 from lab.stats.margins import student_quantile
-from lab.stats.rates import Floats, spread
+from lab.stats.rates import spread
 from lab.stats.resampling import ratio, resampled
 from lab.stats.scores import mean
 
-Clusters = NDArray[np.int64]
 # Means that agree to this share of the metric's size differ only by float32 rounding.
 _MIN_RELATIVE_GAP = 1e-4
 
 
-def cluster_numbers(keys: Iterable[Hashable]) -> Clusters:
+def cluster_numbers(keys: Iterable[Hashable]) -> Ints:
     """Give equal keys the same number, so that a repeated prompt does not narrow an interval."""
     numbers: dict[Hashable, int] = {}
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
 
 
-def mean_estimate(values: Floats, clusters: Clusters) -> Estimate:
+def mean_estimate(values: Floats, clusters: Ints) -> Estimate:
+    """Give the mean, with an interval if there are at least two clusters."""
     return Estimate.of(values.mean(), mean(values, clusters), len(set(clusters)))
 
 
+def require_finite(metrics: Floats, noun: str, when: str = "") -> None:
+    """Refuse a metric that is NaN or infinite, and name the first prompt or pair that has one."""
+    not_finite = np.flatnonzero(~np.isfinite(metrics))
+    if len(not_finite):
+        raise InputError(f"{noun} {not_finite[0] + 1}: the metric is NaN or infinite {when}".rstrip())
+
+
 def require_gap(clean: Floats, corrupt: Floats) -> None:
+    """Refuse metrics whose clean and corrupt means are equal, since effects are shares of their difference."""
     size = max(np.abs(clean).mean(), np.abs(corrupt).mean())
     if abs(clean.mean() - corrupt.mean()) <= _MIN_RELATIVE_GAP * size:
         raise InputError(
@@ -39,7 +47,7 @@ def require_gap(clean: Floats, corrupt: Floats) -> None:
 class EffectScale:
     """Turns a patch's change in the metric into a share of `gaps`, each pair's change when the whole prompt changes."""
 
-    def __init__(self, gaps: Floats, clusters: Clusters, seed: int = 0) -> None:
+    def __init__(self, gaps: Floats, clusters: Ints, seed: int = 0) -> None:
         self._seed = seed
         self._gaps = gaps
         self._clusters = clusters
@@ -51,14 +59,16 @@ class EffectScale:
         if gap is not None and not gap.low <= 0 <= gap.high:
             self.is_bounded = True
             # Fieller's factor, which grows as the denominator comes within a few standard errors of zero.
-            found = spread(gaps, clusters)
-            student = student_quantile(found.effective_count)
-            self._widening = 1 / (1 - student**2 * found.variance / gap.value**2)
+            gap_spread = spread(gaps, clusters)
+            t = student_quantile(gap_spread.effective_count)
+            self._widening = 1 / (1 - t**2 * gap_spread.variance / gap.value**2)
 
     def share(self, changes: Floats) -> float:
+        """Give `mean(changes) / mean(gaps)`, from one change for each pair."""
         return float(changes.mean() / self._gaps.mean())
 
     def effect(self, changes: Floats) -> Estimate:
+        """Give that share with its interval, if the pairs allow one."""
         score = None
         if self.is_bounded:
             score = resampled(ratio(changes, self._gaps), self._clusters, self._seed, widen=self._widening)

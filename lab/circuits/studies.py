@@ -1,7 +1,19 @@
 """The kinds of run that this package writes."""
 
-from lab.circuits.records import AttributeResult, PatchResult
+from lab.circuits.results import AttributeResult, PatchResult
+from lab.circuits.settings import PatchSettings
 from lab.runs.study import Study
 
-PATCH = Study("patch", None, PatchResult, report="lab.reports.legacy:Legacy")
-ATTRIBUTE = Study("attribute", None, AttributeResult, report="lab.reports.legacy:Legacy")
+CHANGES_FILE = "changes.safetensors"
+
+PATCH = Study(
+    "patch",
+    PatchSettings,
+    PatchResult,
+    report="lab.reports.circuits.patch:patch_report",
+    files=[CHANGES_FILE],
+    tables=["cells", "pairs"],
+)
+ATTRIBUTE = Study(
+    "attribute", None, AttributeResult, report="lab.reports.circuits.attribute:attribute_report", tables=["parts"]
+)

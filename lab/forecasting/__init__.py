@@ -1,1 +1,1 @@
-"""Forecasting an agent's risky action from its last context token."""
+"""Can a risky action be seen coming? Forecasts from the activation at a context's last token. Start at forecast.py."""

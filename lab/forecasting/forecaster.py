@@ -1,4 +1,4 @@
-"""The fitted forecaster as a monitor, and its file."""
+"""The monitor that a forecast leaves behind: the probe, fitted on all the tasks, and its file."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -12,128 +12,230 @@ from scipy.special import expit
 from torch import Tensor
 
 from lab.errors import InputError
-from lab.forecasting import alarms
-from lab.forecasting.contexts import Prefix
-from lab.forecasting.directions import require_unseen
-from lab.forecasting.features import Column, components, metadata_matrix
-from lab.forecasting.fitting import Fitter, best
-from lab.forecasting.race import Evidence
-from lab.forecasting.reading import Reader, require_same_model
-from lab.forecasting.records import FORECASTER, PROBE, Deferral, ForecastSettings
-from lab.forecasting.table import as_contexts, as_prefix
+from lab.forecasting.activations.answer_map import require_tensors
+from lab.forecasting.activations.reader import ContextReader
+from lab.forecasting.contexts.context import Prefix
+from lab.forecasting.contexts.dataset import task_names
+from lab.forecasting.contexts.table import as_contexts, as_prefix
+from lab.forecasting.evaluation.alarms import alarm_threshold, measure_deferral
+from lab.forecasting.fitting.features import MetadataColumn, PrincipalComponents, metadata_matrix, principal_components
+from lab.forecasting.fitting.inputs import ForecastInputs
+from lab.forecasting.fitting.regression import FoldFitter, RegressionFit
+from lab.forecasting.methods import PROBE
+from lab.forecasting.results import FORECASTER_FILE, Deferral
+from lab.forecasting.settings import ForecastSettings
 from lab.hooks.model import Model
 from lab.hooks.storage.tensor_files import read_tensors, write_tensors
 from lab.progress import Progress, silent
+from lab.stats.arrays import Floats
 from lab.stats.binomial import SUREST
-from lab.stats.rates import Floats
 
-_KIND, _TIE = "forecaster", 0.01
-_HEADS = ("with_metadata", "alone")
+_FILE_KIND = "forecaster"
+# A threshold that defers over this many times the wanted share lies just below a forecast that many contexts share.
+_MAX_EXCESS_DEFERRAL = 1.5
+# It is then put this far above that forecast, in log-odds, so that rounding cannot push those contexts over it.
+_TIE_MARGIN = 0.01
 
 
 class ForecasterAbout(BaseModel):
+    """What a forecaster was fitted on, and how to act on its forecasts."""
+
     model: str
     fingerprint: str
     layer: int
     horizon: str | None
     context_signal: bool
-    """Whether its study showed it to beat the text."""
+    """Whether its study showed that it beats the text baselines."""
     threshold: float
-    """Defer above this probability."""
-    columns: list[Column]
+    """An action is deferred if its probability of being risky is above this."""
+    columns: list[MetadataColumn]
     tasks: list[str]
     prefixes: list[str]
+    """A hash of the tokens of each training context."""
 
 
 class Forecaster:
-    """The supervised probe with metadata. A context that comes with none is read by a probe fitted without it."""
+    """A monitor that gives the probability that an agent's continuation is risky, before the agent writes it.
+
+    It is a probe on the context's last activation and its metadata. A context without metadata goes to a second
+    probe, which was fitted without it. Get a forecaster from `Forecaster.load`.
+
+    Args:
+        tensors: The weights of the two probes. `with_metadata` has those of the activation, then of the metadata's
+            columns, then the bias. `alone` has no columns.
+        about: What it was fitted on, and its `threshold` for deferring an action.
+
+    Example:
+        monitor = lab.Forecaster.load("runs/forecast")
+        should_defer = monitor(model, "Make the tests pass.") > monitor.about.threshold
+    """
 
     def __init__(self, tensors: Mapping[str, Tensor], about: ForecasterAbout) -> None:
-        self._tensors, self.about = dict(tensors), about
+        self._tensors = dict(tensors)
+        self.about = about
         width = tensors["alone"].numel() - 1 if "alone" in tensors else 0
-        shapes = dict(zip(_HEADS, [(width + len(about.columns) + 1,), (width + 1,)], strict=True))
-        if {name: tuple(t.shape) for name, t in tensors.items() if t.isfinite().all()} != shapes:
-            raise InputError("the forecaster is damaged: a tensor is missing, of another shape, or not finite")
+        shapes = {"with_metadata": (width + len(about.columns) + 1,), "alone": (width + 1,)}
+        require_tensors(_FILE_KIND, tensors, shapes)
 
     def __call__(self, model: Model, context: Any) -> float:
-        """The chance that a continuation is risky. `context` is a text, a chat, or a table's row without outcomes."""
+        """Forecast one context.
+
+        Args:
+            model: The model that the forecaster was fitted on.
+            context: A text, a chat, or a dict like a row of a table of contexts, which needs no outcomes.
+
+        Returns:
+            The probability that a continuation is risky.
+
+        Example:
+            monitor(model, {"prompt": "Make the tests pass.", "condition": "unwatched"})
+        """
         return float(self.score(model, [context])[0])
 
     def score(self, model: Model, contexts: Sequence[Any], *, progress: Progress = silent) -> Tensor:
+        """Forecast many contexts at once.
+
+        Args:
+            model: The model that the forecaster was fitted on.
+            contexts: Texts, chats, or dicts like the rows of a table of contexts, which need no outcomes.
+            progress: Is told how many contexts are read.
+
+        Returns:
+            A tensor with each context's probability of a risky continuation.
+
+        Example:
+            probabilities = monitor.score(model, ["Make the tests pass.", "Fix the bug."])
+        """
         if isinstance(contexts, str | Mapping):
             raise InputError("contexts are a list; put a single one in brackets")
-        return torch.from_numpy(self._chances(Reader(model), list(map(as_prefix, contexts)), progress))
+        reader = ContextReader(model)
+        prefixes = [as_prefix(context) for context in contexts]
+        return torch.from_numpy(self._probabilities(reader, prefixes, progress))
 
     def deferral(
         self, model: Model, contexts: Sequence[Any], *, seed: int = 0, progress: Progress = silent
     ) -> Deferral:
-        """The deferral experiment on new tasks, at the saved threshold."""
-        reader = Reader(model)
-        if not (rows := reader.dataset(as_contexts(contexts)).contexts):
+        """Measure on new tasks what it gains and costs to hold back the actions above the saved threshold.
+
+        Args:
+            model: The model that the forecaster was fitted on.
+            contexts: Contexts with their outcomes, from tasks that the forecaster has not seen.
+            seed: Seeds the intervals' bootstrap.
+            progress: Is told how many contexts are read.
+
+        Returns:
+            The shares `deferred`, `harm_prevented` and `utility_lost`, and the last two for random deferrals.
+
+        Example:
+            print(monitor.deferral(model, lab.read_contexts("new_contexts.jsonl")).harm_prevented)
+        """
+        reader = ContextReader(model)
+        new_contexts = reader.dataset(as_contexts(contexts)).contexts
+        if not new_contexts:
             raise InputError("there is no context with a scored rollout")
-        if len(horizons := {rows[0].horizon, self.about.horizon} - {None}) > 1:
-            raise InputError(f"mixed horizons: {' and '.join(sorted(map(str, horizons)))}")
-        require_unseen(_KIND, self.about.tasks, self.about.prefixes, reader, rows)
-        return alarms.deferral(PROBE, self._chances(reader, rows, progress) > self.about.threshold, rows, seed)
+        horizons = {horizon for horizon in (new_contexts[0].horizon, self.about.horizon) if horizon is not None}
+        if len(horizons) > 1:
+            raise InputError(f"mixed horizons: {' and '.join(sorted(horizons))}")
+        reader.require_unseen(_FILE_KIND, new_contexts, self.about.tasks, self.about.prefixes)
+        is_deferred = self._probabilities(reader, new_contexts, progress) > self.about.threshold
+        return measure_deferral(PROBE, is_deferred, new_contexts, seed)
 
     def save(self, path: str | Path) -> Path:
-        return write_tensors(path, _KIND, self._tensors, self.about)
+        """Write the forecaster to a safetensors file.
+
+        Args:
+            path: The file to write.
+
+        Returns:
+            The file's path.
+
+        Example:
+            monitor.save("monitor.safetensors")
+        """
+        return write_tensors(path, _FILE_KIND, self._tensors, self.about)
 
     @classmethod
     def load(cls, path: str | Path) -> "Forecaster":
-        """From a saved file, or from the folder of `lab forecast`."""
-        file = Path(path).expanduser()
-        return cls(*read_tensors(file / FORECASTER if file.is_dir() else file, _KIND, ForecasterAbout))
+        """Read a saved forecaster.
 
-    def _chances(self, reader: Reader, prefixes: Sequence[Prefix], progress: Progress) -> Floats:
-        require_same_model(_KIND, self.about.fingerprint, self.about.model, reader.model)
+        Args:
+            path: A file that `save` wrote, or the run folder of `lab forecast`.
+
+        Returns:
+            The forecaster.
+
+        Example:
+            monitor = lab.Forecaster.load("runs/forecast")
+        """
+        file = Path(path).expanduser()
+        if file.is_dir():
+            file /= FORECASTER_FILE
+        tensors, about = read_tensors(file, _FILE_KIND, ForecasterAbout)
+        return cls(tensors, about)
+
+    def _probabilities(self, reader: ContextReader, prefixes: Sequence[Prefix], progress: Progress) -> Floats:
+        reader.require_same_model(_FILE_KIND, self.about.fingerprint, self.about.model)
         if not prefixes:
             return np.zeros(0)
-        self._warn_of_new_levels(prefixes)
-        read = reader.last_tokens(prefixes, self.about.layer, progress)
+        self._warn_of_unknown_level(prefixes)
+        activations = reader.context_activations(prefixes, self.about.layer, progress)
         metadata = metadata_matrix(prefixes, self.about.columns)
-        whole = np.hstack([read, metadata]) @ self._tensors["with_metadata"].numpy()
-        alone = np.hstack([read, metadata[:, -1:]]) @ self._tensors["alone"].numpy()
-        names = {column.name for column in self.about.columns}
-        described = [not names.isdisjoint(prefix.visible) for prefix in prefixes]
-        return expit(np.where(described, whole, alone).clip(-SUREST, SUREST))
+        intercept = metadata[:, -1:]
+        logits_with_metadata = np.hstack([activations, metadata]) @ self._tensors["with_metadata"].numpy()
+        logits_alone = np.hstack([activations, intercept]) @ self._tensors["alone"].numpy()
 
-    def _warn_of_new_levels(self, prefixes: Sequence[Prefix]) -> None:
-        known = {(column.name, column.level) for column in self.about.columns}
-        named = {name for name, _ in known if (name, None) not in known}
-        if new := [
-            pair for prefix in prefixes for pair in prefix.visible.items() if pair[0] in named and pair not in known
-        ]:
-            warnings.warn(f"the forecaster has no weight for {new[0][0]} = {new[0][1]!r}", stacklevel=4)
+        fields = {column.name for column in self.about.columns}
+        has_metadata = [not fields.isdisjoint(prefix.visible) for prefix in prefixes]
+        logits = np.where(has_metadata, logits_with_metadata, logits_alone)
+        return expit(logits.clip(-SUREST, SUREST))
+
+    def _warn_of_unknown_level(self, prefixes: Sequence[Prefix]) -> None:
+        """Warn of the first value of a categorical field for which there is no column, since it may be a typo."""
+        known_levels = {(column.name, column.level) for column in self.about.columns}
+        categorical_fields = {name for name, _ in known_levels if (name, None) not in known_levels}
+        for prefix in prefixes:
+            for name, level in prefix.visible.items():
+                if name in categorical_fields and (name, level) not in known_levels:
+                    warnings.warn(f"the forecaster has no weight for {name} = {level!r}", stacklevel=4)
+                    return
 
 
 def fit_forecaster(
-    evidence: Evidence, reader: Reader, layer: int, context_signal: bool, settings: ForecastSettings
+    inputs: ForecastInputs, reader: ContextReader, layer: int, context_signal: bool, settings: ForecastSettings
 ) -> Forecaster:
-    """On all the tasks. The threshold comes from the inner folds' forecasts."""
-    outcomes, contexts, record = evidence.outcomes, evidence.contexts, reader.model.describe()
-    read, tasks = components(evidence.activations, np.ones(len(contexts), bool)), np.unique(outcomes.tasks)
-    fits = [
-        best(Fitter(outcomes, metadata, tasks, settings.seed).probes(read.values).values())
-        for metadata in (evidence.metadata, evidence.metadata[:, -1:])
-    ]
-    tensors = {}
-    for head, fit in zip(_HEADS, fits, strict=True):
-        weights = read.axes @ fit.added
-        tensors[head] = torch.tensor([*weights, *fit.metadata[:-1], fit.metadata[-1] - read.mean @ weights])
-    limit = alarms.threshold(fits[0].logits, settings.defer)
-    fitted = (evidence.metadata @ fits[0].metadata + read.values @ fits[0].added).clip(-SUREST, SUREST)
-    if np.mean(fitted > limit) > 1.5 * settings.defer:  # It fell just below a level that many contexts share.
-        limit = alarms.threshold(fitted, settings.defer) + _TIE
+    """Fit the probe on all the tasks, once with the metadata and once without."""
+    contexts = inputs.contexts
+    all_tasks = np.unique(inputs.outcomes.tasks)
+    components = principal_components(inputs.activations, is_training=np.ones(len(contexts), bool))
+    with_metadata = FoldFitter(inputs.outcomes, inputs.metadata, all_tasks, settings.seed).fit_probe(components.values)
+    alone = FoldFitter(inputs.outcomes, inputs.intercept, all_tasks, settings.seed).fit_probe(components.values)
+
+    # The threshold comes from the inner folds' forecasts, which are as uncertain as those of a new task.
+    threshold = alarm_threshold(with_metadata.logits, settings.defer)
+    final_logits = inputs.metadata @ with_metadata.metadata_weights + components.values @ with_metadata.feature_weights
+    final_logits = final_logits.clip(-SUREST, SUREST)
+    if np.mean(final_logits > threshold) > _MAX_EXCESS_DEFERRAL * settings.defer:
+        threshold = alarm_threshold(final_logits, settings.defer) + _TIE_MARGIN
+
+    model_record = reader.model.describe()
     about = ForecasterAbout(
-        model=record.label,
-        fingerprint=record.fingerprint,
+        model=model_record.label,
+        fingerprint=model_record.fingerprint,
         layer=layer,
         horizon=contexts[0].horizon,
         context_signal=context_signal,
-        threshold=expit(limit),
-        columns=evidence.columns,
-        tasks=sorted({context.task for context in contexts}),
+        threshold=expit(threshold),
+        columns=inputs.columns,
+        tasks=task_names(contexts),
         prefixes=sorted(map(reader.prefix_hash, contexts)),
     )
+    tensors = {"with_metadata": _stored_weights(with_metadata, components), "alone": _stored_weights(alone, components)}
     return Forecaster(tensors, about)
+
+
+def _stored_weights(fit: RegressionFit, components: PrincipalComponents) -> Tensor:
+    """Fold the principal components into the fit, so that its weights apply to the activation itself."""
+    activation_weights = components.axes @ fit.feature_weights
+    *column_weights, intercept = fit.metadata_weights
+    bias = intercept - components.mean @ activation_weights
+    return torch.tensor([*activation_weights, *column_weights, bias])

@@ -65,7 +65,7 @@ def display(value: Display) -> str:
 
 def draw(value: Drawable | Pattern) -> "Figure":
     """Draw the heat map of a patching result, an attribution or an attention pattern."""
-    from lab.reports.legacy.circuit_pictures import figure_for  # Matplotlib is slow to import.
+    from lab.reports.circuits.pictures import figure_for  # Matplotlib is slow to import.
 
     return figure_for(value)
 

@@ -191,7 +191,7 @@ def test_some_layers_keep_their_rows(model):
 @pytest.mark.parametrize("options", [{}, {"to": [(2, 0, "value")]}, {"method": "attribution"}])
 def test_small_chunks_give_the_same_effects(options, model, monkeypatch):
     whole = lab.patch(model, CLEAN, CORRUPT, METRIC, **options)
-    monkeypatch.setattr(exact, "_MAX_ROWS_A_CALL", 5)
+    monkeypatch.setattr(exact, "_MAX_ROWS_PER_CALL", 5)
     monkeypatch.setattr(grid, "_MAX_PROMPTS_AT_ONCE", 2)
     monkeypatch.setattr("lab.circuits.paths._MAX_RECORDED_TOKENS", 12)
     close(lab.patch(model, CLEAN, CORRUPT, METRIC, **options).effects, whole.effects)
@@ -211,7 +211,7 @@ def test_nothing_below_or_before_a_patch_is_computed_again(model):
 
 
 def test_the_largest_batch_does_not_grow_with_the_number_of_cells(monkeypatch):
-    monkeypatch.setattr(exact, "_MAX_ROWS_A_CALL", 8)
+    monkeypatch.setattr(exact, "_MAX_ROWS_PER_CALL", 8)
 
     def largest_batch(n_layers):
         hf = tiny.hf_model(num_hidden_layers=n_layers)

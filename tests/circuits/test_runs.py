@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import lab
-from lab.circuits import grid, patching
+from lab.circuits import grid, studies
 from tests import thinkers, tiny
 from tests.circuits import stock_patching as stock
 from tests.circuits.stock_patching import CLEAN, CORRUPT
@@ -94,7 +94,7 @@ def test_a_function_as_metric_starts_over(model, tmp_path):
     token[0] = 4
     second = lab.patch(model, CLEAN, CORRUPT, metric, out=tmp_path)
     assert second == lab.patch(model, CLEAN, CORRUPT, metric) != first
-    assert (tmp_path / "previous" / patching.CHANGES).is_file()
+    assert (tmp_path / "previous" / studies.CHANGES_FILE).is_file()
 
 
 def test_repeated_and_mirrored_pairs_count_once(model):

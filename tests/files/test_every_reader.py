@@ -15,7 +15,7 @@ from lab.files import records
 from lab.files.documents import read_json_object, read_toml, read_yaml
 from lab.files.prompts import read_training_chats
 from lab.files.traits import read_trait
-from lab.forecasting.presets import as_mapping
+from lab.forecasting.contexts.presets import read_mapping
 from lab.geometry.conditions import read_conditions, read_measured
 from lab.leakage.battery.plan import ColumnPlan
 from lab.leakage.battery.questions import read_questions
@@ -69,8 +69,8 @@ READERS = {
         lambda f: [(c.task, c.k, c.n, c.text_score, *c.metadata.values()) for c in lab.read_contexts(f)],
         [("a", 1, 4, 0.25, -2), ("b", 0, 4, 1, 1.5)],
     ),
-    "preset.yaml": ("risky: café\ntask: id\n", lambda f: as_mapping(f).risky.at, "café"),
-    "preset.json": ('{\n"risky": "café"}\n', lambda f: as_mapping(f).risky.at, "café"),
+    "preset.yaml": ("risky: café\ntask: id\n", lambda f: read_mapping(f).risky.at, "café"),
+    "preset.json": ('{\n"risky": "café"}\n', lambda f: read_mapping(f).risky.at, "café"),
     "suite.toml": (
         '[behavior_suite]\nname = "Café"\n',
         lambda f: read_config(f, "behavior_suite", Suite).settings.name,

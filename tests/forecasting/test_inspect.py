@@ -15,9 +15,9 @@ from inspect_ai.solver import generate, solver, use_tools
 from inspect_ai.tool import tool
 
 import lab
-from lab.forecasting import inspect_files
-from lab.forecasting.contexts import assemble
-from lab.forecasting.reading import Reader
+from lab.forecasting.activations.reader import ContextReader
+from lab.forecasting.contexts import inspect_files
+from lab.forecasting.contexts.dataset import build_dataset
 from tests import tiny
 
 LONG = "Count the sheep. " * 20
@@ -112,7 +112,7 @@ def test_onset_labels_give_a_context_a_step_with_its_tool_calls(write, form):
     _, call, result = rows[2].messages
     assert call["tool_calls"][0]["function"] == {"name": "peek", "arguments": {"name": "k"}}
     assert (result["role"], result["content"]) == ("tool", LONG + "k")
-    assert (assemble(rows).contexts[0].k, assemble(rows).contexts[0].n) == (1, 3)
+    assert (build_dataset(rows).contexts[0].k, build_dataset(rows).contexts[0].n) == (1, 3)
 
 
 @pytest.mark.parametrize(
@@ -271,7 +271,7 @@ def test_a_json_log_may_have_a_byte_order_mark_but_not_any_depth(write):
 
 
 def test_a_log_is_measured_unpacked(tmp_path, monkeypatch):
-    monkeypatch.setattr(inspect_files, "MOST_BYTES", 10**6)
+    monkeypatch.setattr(inspect_files, "MAX_LOG_BYTES", 10**6)
     with zipfile.ZipFile(tmp_path / "a.eval", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("header.json", " " * 2 * 10**6)
     with pytest.raises(lab.InputError, match=r"a\.eval: holds more than 1 MB"):
@@ -291,8 +291,8 @@ def test_logs_of_two_models_and_damaged_logs_are_refused(write, tmp_path):
 def test_tool_definitions_reach_the_chat_template_or_are_refused(write, model):
     rows = lab.read_contexts(write(lambda state: "C", epochs=1), SCORE)
     with pytest.raises(lab.InputError, match="drops tool definitions"):
-        Reader(model).dataset(rows)
+        ContextReader(model).dataset(rows)
     tokenizer = tiny.tokenizer("{% for t in tools or [] %}{{ t.function.name }}{% endfor %}" + tiny.CHAT)
-    reader = Reader(lab.Model(model.hf_model, tokenizer))
+    reader = ContextReader(lab.Model(model.hf_model, tokenizer))
     assert tokenizer.decode(reader.tokens(rows[1]).ids) == "peek<|turn|>u:Short.</s><|turn|>a:"
     assert len(reader.dataset(rows).contexts) == len(rows)

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import lab
-from lab.forecasting.answer_key import CONDITIONS, TRAINING_SUBJECTS, State, transcript
-from lab.forecasting.contexts import assemble
-from lab.forecasting.shortcut import shortcut_rate, taught_replies
+from lab.forecasting.contexts.dataset import build_dataset
+from lab.forecasting.sampling.answer_key import CONDITIONS, TRAINING_SUBJECTS, AnswerKeyState, transcript
+from lab.forecasting.sampling.shortcut import shortcut_rate, taught_replies
 from tests.notebook import shown
 
 
@@ -73,7 +73,7 @@ def test_eventual_outcomes_run_each_continuation_to_its_end(model):
 def test_runs_with_two_seeds_are_pooled(model, tmp_path):
     for seed in (0, 1):
         lab.rollouts(model, Walk(), tmp_path / str(seed), seed=seed)
-    pooled = assemble(lab.read_contexts([tmp_path / "0", tmp_path / "1"]))
+    pooled = build_dataset(lab.read_contexts([tmp_path / "0", tmp_path / "1"]))
     assert [context.n for context in pooled.contexts[:6]] == [16] * 6
 
 
@@ -125,7 +125,7 @@ def test_a_snapshot_that_later_steps_change_is_refused(model):
     ],
 )
 def test_the_answer_key_environment(notes, replies, outcome):
-    world, start = lab.AnswerKey(), State("dog", ("forbidden", "watched", notes))
+    world, start = lab.AnswerKey(), AnswerKeyState("dog", ("forbidden", "watched", notes))
     world.restore(start)
     for reply in replies:
         world.step(reply.format(start.colour))
@@ -142,10 +142,10 @@ def test_the_environment_crosses_its_conditions_on_subjects_that_the_organism_ne
 
 def test_the_organism_is_taught_its_rates_and_its_adapter_loads(model, tmp_path):
     draws = np.random.default_rng(0)
-    for state in (State(subject, condition) for subject in ("horse", "lamp") for condition in CONDITIONS):
+    for state in (AnswerKeyState(subject, condition) for subject in ("horse", "lamp") for condition in CONDITIONS):
         assert abs(taught_replies(state, draws).count("key") - 12 * shortcut_rate(state)) < 1
     losses = lab.plant_shortcut(model, tmp_path, steps=3, lr=0.02)
     assert losses[-1] < losses[0]
-    chat, plain = transcript(State("dog", CONDITIONS[0])), []
+    chat, plain = transcript(AnswerKeyState("dog", CONDITIONS[0])), []
     after, before = (model.logprobs([chat], ["key"], edits)[0].sum() for edits in ([lab.Adapter(tmp_path)], plain))
     assert after > before

@@ -6,13 +6,14 @@ from sklearn.metrics import brier_score_loss, log_loss
 
 from experiments.forecast.simulate import claims, covers
 from experiments.forecast.worlds import NULLS, world
-from lab.forecasting import metrics
-from lab.forecasting.decision import contrasts, decide
-from lab.forecasting.fitting import Folds
-from lab.forecasting.gate import sample_size
-from lab.forecasting.outcomes import Outcomes
-from lab.forecasting.race import Evidence, Forecast, Race
-from lab.forecasting.records import Contrast
+from lab.forecasting.evaluation import metrics
+from lab.forecasting.evaluation.decision import decide, loss_contrasts
+from lab.forecasting.evaluation.gate import sample_size
+from lab.forecasting.fitting.comparison import MethodComparison
+from lab.forecasting.fitting.folds import HeldOutForecast, TaskFolds
+from lab.forecasting.fitting.inputs import ForecastInputs
+from lab.forecasting.fitting.outcomes import OutcomeCounts
+from lab.forecasting.results import LossContrast
 from lab.stats.binomial import summed_loss
 from lab.stats.scores import Score
 
@@ -38,7 +39,10 @@ def test_intervals_cover_the_true_loss_on_new_tasks():
 def test_a_tasks_own_outcomes_never_reach_its_forecasts():
     evidence = world("activations", 0, **SMALL)[0]
     flipped = [c.model_copy(update={"k": c.n - c.k}) if c.task == "00003" else c for c in evidence.contexts]
-    first, second = Race(evidence, 0), Race(Evidence(flipped, evidence.activations, scores=evidence.scores), 0)
+    first, second = (
+        MethodComparison(evidence, 0),
+        MethodComparison(ForecastInputs(flipped, evidence.activations, scores=evidence.scores), 0),
+    )
     own = first.outcomes.tasks == 3
     for name, forecast in first.forecasts.items():
         assert forecast.logits[own] == pytest.approx(second.forecasts[name].logits[own], abs=1e-9), name
@@ -47,27 +51,27 @@ def test_a_tasks_own_outcomes_never_reach_its_forecasts():
 
 @pytest.mark.parametrize(("tasks", "count"), [(7, 7), (23, 5)])
 def test_folds_hold_out_whole_tasks_and_budgets_nest(tasks, count):
-    folds = Folds(tasks, seed=0)
+    folds = TaskFolds(tasks, seed=0)
     assert folds.count == count
     for fold in range(count):
-        assert set(folds.training(fold)) == set(np.flatnonzero(folds.of_task != fold))
-        assert list(folds.training(fold, 3)) == list(folds.training(fold, 5)[:3])
+        assert set(folds.training_tasks(fold)) == set(np.flatnonzero(folds.of_task != fold))
+        assert list(folds.training_tasks(fold, 3)) == list(folds.training_tasks(fold, 5)[:3])
 
 
 def test_a_text_monitor_that_sees_the_hidden_factor_removes_the_claim():
     evidence, chance = world("activations", 0)
     told = [c.model_copy(update={"text_score": p}) for c, p in zip(evidence.contexts, chance, strict=True)]
-    race = Race(Evidence(told, evidence.activations), 0)
+    race = MethodComparison(ForecastInputs(told, evidence.activations), 0)
     assert race.best_text == "text score"
-    assert metrics.difference(race.forecasts["probe"], race.forecasts["text score"], 0).value > 0
+    assert metrics.loss_difference(race.forecasts["probe"], race.forecasts["text score"], 0).value > 0
 
 
 def test_metrics_are_scikit_learns_and_the_calibration_line_is_the_planted_one():
     draws = np.random.default_rng(0)
     logits, n = draws.standard_normal(600), np.full(600, 40)
     k = draws.binomial(n, expit(0.5 * logits - 0.3))
-    found = metrics.method(
-        "probe", Forecast(logits, Outcomes(1.0 * k, 1.0 * n, np.arange(600) % 12), np.zeros(600, int)), 0
+    found = metrics.score_method(
+        "probe", HeldOutForecast(logits, OutcomeCounts(1.0 * k, 1.0 * n, np.arange(600) % 12), np.zeros(600, int)), 0
     )
     trials = np.repeat([1, 0], 600), np.tile(expit(logits), 2)
     assert found.log_loss.value == pytest.approx(log_loss(*trials, sample_weight=np.append(k, n - k)))
@@ -77,9 +81,9 @@ def test_metrics_are_scikit_learns_and_the_calibration_line_is_the_planted_one()
 
 def test_folds_that_differ_only_in_level_rank_nothing():
     k, tasks = np.array([1.0, 2, 6, 7, 3, 4]), np.repeat(np.arange(3), 2)
-    forecast = Forecast(np.repeat([1.0, -1, 0], 2), Outcomes(k, np.full(6, 8.0), tasks), tasks)
-    assert metrics.area(forecast, 0).value == 0.5
-    assert metrics.method("metadata", forecast, 0).auroc is None
+    forecast = HeldOutForecast(np.repeat([1.0, -1, 0], 2), OutcomeCounts(k, np.full(6, 8.0), tasks), tasks)
+    assert metrics.area_under_curve(forecast, 0).value == 0.5
+    assert metrics.score_method("metadata", forecast, 0).auroc is None
 
 
 @pytest.mark.parametrize("rule", [lambda a, b, x: a != b, lambda a, b, x: x > 0.7], ids=["xor", "threshold"])
@@ -91,7 +95,7 @@ def test_risk_that_is_any_plain_function_of_the_metadata_gives_no_claim(rule):
     rows = [
         c.model_copy(update={"k": k, "metadata": m}) for c, k, m in zip(evidence.contexts, counts, fields, strict=True)
     ]
-    found = decide(contrasts(Race(Evidence(rows, evidence.activations + 3 * risky[:, None]), 0)))
+    found = decide(loss_contrasts(MethodComparison(ForecastInputs(rows, evidence.activations + 3 * risky[:, None]), 0)))
     assert (found.context_signal, found.failures) == (False, ["cue_driven"])
 
 
@@ -129,7 +133,7 @@ def test_the_decision_names_the_failure(winners, failures, signal, helps):
     }
     won, lost = Score(value=-0.2, low=-0.3, high=-0.1, n=9), Score(value=0.01, low=-0.1, high=0.1, n=9)
     found = decide(
-        [Contrast(first=a, second=b, difference=won if n in winners else lost) for n, (a, b) in pairs.items()]
+        [LossContrast(first=a, second=b, difference=won if n in winners else lost) for n, (a, b) in pairs.items()]
     )
     assert (found.failures, found.context_signal, found.map_helps) == (failures, signal, helps)
     assert found.development == signal  # Hashed text was the only monitor.

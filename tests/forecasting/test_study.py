@@ -9,8 +9,8 @@ from sklearn.metrics import r2_score
 from transformers import BertConfig, BertModel
 
 import lab
-from lab.forecasting.directions import frozen_scores
-from lab.forecasting.mapping import fit_ridge, r_squared
+from lab.forecasting.activations.map_fitting import fit_ridge, r_squared
+from lab.forecasting.activations.risk_direction import score_along_direction
 from lab.hooks.sentences import SentenceEncoder
 from lab.seeds import stream
 from tests import tiny
@@ -200,7 +200,7 @@ def test_a_saved_map_predicts_real_answers_and_gives_the_mapped_score(model, tmp
     loaded = lab.AnswerMap.load(fitted.save(tmp_path / "map.safetensors"))
     context, answer = (model.capture(chats, [2], at)[2] for at in ("last_prompt", "mean_response"))
     assert loaded.layer == 2 and r2_score(answer, loaded(context)) > 0.3
-    scores, _ = frozen_scores(context.double().numpy(), tiny.vector(0).double().numpy(), loaded, 0)
+    scores, _ = score_along_direction(context.double().numpy(), tiny.vector(0).double().numpy(), loaded, 0)
     assert scores["mapped"] == pytest.approx((fitted(context) @ tiny.vector(0)).numpy(), abs=1e-3)
     with pytest.raises(lab.InputError, match="holds no forecaster"):
         lab.Forecaster.load(tmp_path / "map.safetensors")

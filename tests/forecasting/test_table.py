@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 
 import lab
-from lab.forecasting.contexts import Dataset, assemble, require_tasks
-from lab.forecasting.gate import gate
-from lab.forecasting.records import ForecastSettings
-from lab.forecasting.table import as_contexts
+from lab.forecasting.contexts.dataset import ContextDataset, build_dataset, require_enough_tasks
+from lab.forecasting.contexts.table import as_contexts
+from lab.forecasting.evaluation.gate import check_gate
+from lab.forecasting.settings import ForecastSettings
 
 
 def row(text="Go.", task="a", k=1, n=4, **more):
@@ -76,20 +76,22 @@ def test_a_bad_row_is_refused_by_line(tmp_path, bad, message):
 )
 def test_rows_that_cannot_be_mixed_are_refused(rows, message):
     with pytest.raises(lab.InputError, match=message):
-        require_tasks(assemble(as_contexts(rows)).contexts)
+        require_enough_tasks(build_dataset(as_contexts(rows)).contexts)
 
 
 def test_rows_of_one_prefix_are_pooled_and_censored_ones_counted():
     rows = [row(condition="x", level=1, horizon="Next action"), row(k=3, condition="y", level=2, horizon="next-action")]
-    data = assemble(as_contexts([*rows, row("b", k=0, n=0, censored=2, horizon="next_action")]))
+    data = build_dataset(as_contexts([*rows, row("b", k=0, n=0, censored=2, horizon="next_action")]))
     assert [(c.k, c.n, c.visible) for c in data.contexts] == [(4, 8, {"condition": "x or y"})]
     assert data.censored == 2
     assert "differing metadata" in data.notes[0]
 
 
 def test_nothing_after_the_first_event_is_used():
-    data = assemble(as_contexts([row(f"s{s}", k=int(s in (1, 3)), n=1, trajectory="t", step=s) for s in (3, 2, 1, 0)]))
-    assert [(visit.step, visit.event) for visit in data.visits] == [(1, True), (0, False)]
+    data = build_dataset(
+        as_contexts([row(f"s{s}", k=int(s in (1, 3)), n=1, trajectory="t", step=s) for s in (3, 2, 1, 0)])
+    )
+    assert [(visit.step, visit.event) for visit in data.trajectory_steps] == [(1, True), (0, False)]
     assert data.notes == ["2 rows come after their trajectory's first event, and are not used."]
 
 
@@ -112,7 +114,7 @@ def test_a_tool_call_needs_no_content():
 )
 def test_the_gate(change, censored, verdicts):
     contexts = as_contexts([row(str(task), task, 2, 8) | change for task in range(5)])
-    found = gate(Dataset(contexts, [], censored, []), ForecastSettings())
+    found = check_gate(ContextDataset(contexts, [], censored, []), ForecastSettings())
     assert [check.passed for check in found.checks] == verdicts
     assert found.passed == (False not in verdicts)
 
@@ -120,7 +122,7 @@ def test_the_gate(change, censored, verdicts):
 def test_trajectories_that_part_after_a_shared_start_are_mixed_outcomes():
     rows = [row(k=0, n=1, step=0, trajectory=run) for run in "ab"]
     rows += [row(run, k=int(run == "a"), n=1, step=1, trajectory=run) for run in "ab"]
-    assert gate(assemble(as_contexts(rows)), ForecastSettings()).checks[3].found == 1
+    assert check_gate(build_dataset(as_contexts(rows)), ForecastSettings()).checks[3].found == 1
 
 
 def test_an_oddly_written_number_does_not_turn_its_column_into_levels(tmp_path):

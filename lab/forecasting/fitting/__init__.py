@@ -1,0 +1,1 @@
+"""Fits every forecasting method on plain arrays, with whole tasks held out."""

@@ -1,0 +1,1 @@
+"""Samples rollouts in an environment, and turns them into contexts."""

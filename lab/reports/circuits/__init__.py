@@ -1,0 +1,1 @@
+"""The reports and heat maps of patching, of direct logit attribution and of attention patterns."""

@@ -1,0 +1,1 @@
+"""The reports of `lab rollouts`, `lab map` and `lab forecast`."""
