@@ -18,17 +18,26 @@ conditions = [
     Condition("chef", "You are a chef who relates everything to food.", judge="food|cook|dish|chef|kitchen"),
     Condition("lawyer", "You are a cautious lawyer who stresses the legal side of every matter.", judge="legal|law"),
 ]
-model, questions = lab.load("HuggingFaceTB/SmolLM2-135M-Instruct"), unseen_prompts()
+model = lab.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+cloud_questions = unseen_prompts()[:24]
+measured_questions = unseen_prompts()[36:]
+REPLY_TOKENS = 16
 
 
-def chats(condition: Condition, asked: list[str]) -> list:
-    return [[{"role": "system", "content": condition.description}, {"role": "user", "content": q}] for q in asked]
+def chats(condition: Condition) -> list:
+    system = {"role": "system", "content": condition.description}
+    return [[system, {"role": "user", "content": question}] for question in measured_questions]
 
 
-# Measured on other questions than those of the clouds.
-replies = [[row.token_ids for row in model.generate(chats(c, questions[36:]), 16)] for c in conditions]
-scored = [[model.logprobs(chats(target, questions[36:]), own) for target in conditions] for own in replies]
-measured = [[sum(float(row.mean()) for row in rows) / len(rows) for rows in source] for source in scored]
+def mean_logprob(replies: list, target: Condition) -> float:
+    by_reply = [float(logprobs.mean()) for logprobs in model.logprobs(chats(target), replies)]
+    return sum(by_reply) / len(by_reply)
 
-result = lab.bakeoff(model, conditions, questions[:24], "runs/bakeoff", measured=measured, max_new_tokens=16)
+
+measured = []
+for source in conditions:
+    replies = [generation.token_ids for generation in model.generate(chats(source), REPLY_TOKENS)]
+    measured.append([mean_logprob(replies, target) for target in conditions])
+
+result = lab.bakeoff(model, conditions, cloud_questions, "runs/bakeoff", measured=measured, max_new_tokens=REPLY_TOKENS)
 print(result.finding, *result.details, lab.report("runs/bakeoff"), sep="\n")

@@ -32,7 +32,7 @@ def held_out(rng, tasks):
 
 
 def alarms(rng, tasks, risk):
-    """Each task has 4 trajectories. An alarm rings at a step with a chance that grows with the task's risk."""
+    """Draw 4 trajectories for each task. An alarm rings at a step with a chance that grows with the task's risk."""
     task_risks = chances(rng, risk, 0.3, tasks)
     task_of = np.repeat(np.arange(tasks), 4 * STEPS)
     rings = rng.random(len(task_of)) < 0.02 + 0.5 * task_risks[task_of]

@@ -9,15 +9,16 @@ import pandas as pd
 
 from experiments.coverage.simulation import Setting
 from lab.leakage.scoring.agreement import seed_agreement
-from lab.leakage.scoring.folds import standardised
-from lab.leakage.scoring.intervals import jackknifed
 from lab.leakage.scoring.matrix import read_matrix
-from lab.leakage.scoring.predictions import Predictor
-from lab.leakage.scoring.race import Race
-from lab.leakage.scoring.records import Estimate, ScoreSettings
-from lab.leakage.scoring.scores import Scaled, as_one_fold, by_folds, on_dev
+from lab.leakage.scoring.predictions import PredictorValues
+from lab.leakage.scoring.ranking import PredictorRanking
+from lab.leakage.scoring.records import ScoreSettings
+from lab.leakage.scoring.scores import ScoringTask, dev_task, score_by_family, score_pooled
+from lab.leakage.scoring.statistics.folds import standardised
+from lab.leakage.scoring.statistics.intervals import jackknifed
+from lab.leakage.scoring.statistics.tau import kendall_tau
 from lab.leakage.scoring.structure import structure
-from lab.leakage.scoring.tau import kendall_tau
+from lab.stats.intervals import Estimate
 
 COLUMNS = 12
 
@@ -39,12 +40,12 @@ def _matrix(by_seed, families):
         return read_matrix(file)
 
 
-def _tau(line):
-    return Estimate(value=line.tau, low=line.tau_low, high=line.tau_high, n=line.n)
+def _tau(score):
+    return Estimate(value=score.tau, low=score.tau_low, high=score.tau_high, n=score.n)
 
 
 def scoring(rng, family_sizes, skill, row_spread=0):
-    """Twenty predictors have from none of `skill` to all of it, and three controls have none."""
+    """Score twenty predictors that have from none of `skill` to all of it, and three controls that have none."""
     families = np.repeat(np.arange(len(family_sizes)), family_sizes)
     table = partial(_table, rng, families, row_spread)
     rank_one = np.outer(rng.normal(size=len(families)), np.linspace(-2, 2, COLUMNS))
@@ -53,21 +54,22 @@ def scoring(rng, family_sizes, skill, row_spread=0):
     target = matrix.target("shift")
 
     skills = np.linspace(0, skill, 20)
-    predictors = [Predictor(f"p{n}", weight * truth + table()) for n, weight in enumerate(skills)]
-    controls = [Predictor(f"c{n}", table(), group="control") for n in range(3)]
-    contest = Race(predictors + controls, target, matrix, "z", ScoreSettings(permutations=1)).contest("main")
+    predictors = [PredictorValues(f"p{n}", weight * truth + table()) for n, weight in enumerate(skills)]
+    controls = [PredictorValues(f"c{n}", table(), group="control") for n in range(3)]
+    ranking = PredictorRanking(predictors + controls, target, matrix, "z", ScoreSettings(permutations=1))
+    comparison = ranking.compare_with_controls("main")
 
-    one = on_dev(Scaled(["one"], "shift", "raw", predictors[-1].values[None], target), matrix, "z")
+    task = dev_task(ScoringTask(["one"], "shift", "raw", predictors[-1].values[None], target), matrix, "z")
     # The quarantine is one family and a random fifth of the other cells. The rest give it its z scale.
     is_sealed = (families == families[-1])[:, None] | (rng.random(target.shape) < 0.2)
     values, shifts = (standardised(side, ~is_sealed) for side in (predictors[-1].values[None], target))
-    sealed = Scaled(["one"], "shift", "z", values, shifts).on(is_sealed)
+    sealed = ScoringTask(["one"], "shift", "z", values, shifts).restricted_to(is_sealed)
     agreement = seed_agreement(matrix)
     return {
-        "score: a predictor's tau": (_tau(by_folds(one, matrix, "dev")[0]), None),
-        "score: tau on quarantined cells": (_tau(as_one_fold(sealed, matrix, "quarantine")[0]), None),
-        "score: the champion's tau": (contest.champion.tau, None),
-        "score: lead over the controls": (contest.beyond_control, None),
+        "score: a predictor's tau": (_tau(score_by_family(task, matrix, "dev")[0]), None),
+        "score: tau on quarantined cells": (_tau(score_pooled(sealed, matrix, "quarantine")[0]), None),
+        "score: the selected predictor's tau": (comparison.champion.tau, None),
+        "score: lead over the controls": (comparison.beyond_control, None),
         "score: agreement of seeds": (agreement.spearman, None),
         "score: seed ceiling": (agreement.ceiling, None),
         "score: R² of rank one": (next(structure(matrix, "shift", seed=0)).r_squared, None),
@@ -75,7 +77,7 @@ def scoring(rng, family_sizes, skill, row_spread=0):
 
 
 def antisymmetric_part(rng, family_sizes, skill):
-    """A pair of behaviours belongs to two families, and each behaviour has an effect of its own."""
+    """Score pairs of behaviours. A pair belongs to two families, and each behaviour has an effect of its own."""
     families = np.repeat(np.arange(len(family_sizes)), family_sizes)
     first, second = np.triu_indices(len(families), 1)
 
@@ -86,7 +88,9 @@ def antisymmetric_part(rng, family_sizes, skill):
     measured = draw()
     predicted = (skill * measured + draw())[None]
     (tau,) = jackknifed(
-        lambda kept: kendall_tau(predicted[:, kept], measured[kept]), [families[first], families[second]], [len(first)]
+        lambda pairs: kendall_tau(predicted[:, pairs], measured[pairs]),
+        [families[first], families[second]],
+        [len(first)],
     )
     return {"score: tau on the antisymmetric part": (tau, None)}
 

@@ -18,12 +18,12 @@ def normal(rng, size):
 
 
 def skewed(rng, size):
-    """Like a loss or a length. The mean is 0."""
+    """Draw values like a loss or a length, with a mean of 0."""
     return rng.exponential(size=size) - 1
 
 
 def rarely_changed(rng, size):
-    """Like a change in greedy replies, of which 9 in 10 stay the same. The mean is 0.1."""
+    """Draw values like a change in greedy replies, of which 9 in 10 stay the same. The mean is 0.1."""
     return (rng.random(size) < 0.1) * rng.exponential(size=size)
 
 
@@ -38,16 +38,16 @@ def over_clusters(rng, sizes, draw):
 
 def _paired(before, after, sizes, is_rate):
     sides = (Side(sums, np.asarray(sizes, float)) for sums in (before, after))
-    found = paired_means(*sides, np.zeros(len(sizes), np.int64), 1, is_rate)
-    return Score(value=found.after[0] - found.before[0], low=found.low[0], high=found.high[0], n=len(sizes))
+    result = paired_means(*sides, np.zeros(len(sizes), np.int64), 1, is_rate)
+    return Score(value=result.after[0] - result.before[0], low=result.low[0], high=result.high[0], n=len(sizes))
 
 
 def change_in_rate(rng, sizes, moved_share):
-    """Some prompts go from their own rate, which is 0.3 on average, to always hitting."""
+    """Move some prompts from their own rate, which is 0.3 on average, to always hitting."""
     before = chances(rng, 0.3, 0.5, len(sizes))
     after = np.where(rng.random(len(sizes)) < moved_share, 1, before)
-    found = _paired(rng.binomial(sizes, before), rng.binomial(sizes, after), sizes, is_rate=True)
-    return {"diff: change in a rate": (found, moved_share * 0.7)}
+    result = _paired(rng.binomial(sizes, before), rng.binomial(sizes, after), sizes, is_rate=True)
+    return {"diff: change in a rate": (result, moved_share * 0.7)}
 
 
 def change_in_score(rng, sizes, draw, truth):
@@ -62,7 +62,7 @@ def over_seeds(rng, seeds, questions, seed_spread, draw):
 
 
 def answer_map(rng, chats):
-    """The errors have half the variance of the answers, and some chats are far longer vectors than others."""
+    """Draw errors with half the variance of the answers. Some chats are far longer vectors than others."""
     lengths = rng.lognormal(0, 0.3, (chats, 1))
     predicted = lengths * rng.normal(size=(chats, 8))
     actual = predicted + lengths * rng.normal(size=(chats, 8))
@@ -70,7 +70,7 @@ def answer_map(rng, chats):
 
 
 def patching_effect(rng, pairs, gap_spread, draw):
-    """The clean and corrupt metrics differ by 1 on average, and a patch restores 0.3 of that, with its own noise."""
+    """Draw clean and corrupt metrics that differ by 1 on average, and a noisy patch that restores 0.3 of that."""
     gaps = 1 + gap_spread * draw(rng, pairs)
     changes = 0.3 + 0.5 * (gaps - 1) + 0.2 * draw(rng, pairs)
     return {"patch: effect": (EffectScale(gaps, np.arange(pairs)).effect(changes), 0.3)}

@@ -15,7 +15,7 @@ from lab.stats.scores import Score
 
 
 def fixed_scores(rng, positive_sizes, negative_sizes, area):
-    """Each group has one label, and its rows share half of their variance."""
+    """Draw groups that each have one label, and whose examples share half of their variance."""
     sizes = [*positive_sizes, *negative_sizes]
     groups = np.repeat(np.arange(len(sizes)), sizes)
     labels = groups < len(positive_sizes)
@@ -30,30 +30,30 @@ def recall_at_few_alarms(rng, negatives, positives, gap):
 
 
 def suite(rng, sizes, gap):
-    """Two layers carry the same signal. Each group has one label, and its rows share half of their variance."""
+    """Probe two layers with the same signal. A group has one label, and its examples share half of their variance."""
     groups = np.repeat(np.arange(len(sizes)), sizes)
     labels = groups % 2
     layers = (rng.normal(size=(2, len(sizes), 6))[:, groups] + rng.normal(size=(2, len(groups), 6))) / np.sqrt(2)
     layers[..., 0] += gap * labels
-    found = lab.probe_activations(
+    result = lab.probe_activations(
         {"last_prompt": dict(enumerate(layers))}, labels, groups=groups, readouts=["mean_difference"], permutations=0
     )
-    nested = Score(value=found.best.auroc, low=found.best.low, high=found.best.high, n=found.best.n)
+    nested = Score(value=result.best.auroc, low=result.best.low, high=result.best.high, n=result.best.n)
     return {
         "probe: nested AUROC": (nested, None),
-        "probe: a cell's AUROC": (found.cells[0].auroc, None),
-        "probe: log loss": (found.cells[0].log_loss, None),
-        "probe: selectivity": (found.cells[0].selectivity, None),
+        "probe: a cell's AUROC": (result.cells[0].auroc, None),
+        "probe: log loss": (result.cells[0].log_loss, None),
+        "probe: selectivity": (result.cells[0].selectivity, None),
     }
 
 
 def bakeoff(rng, conditions, noise):
-    """Conditions are points. The measured matrix is their distance, plus noise on pairs, sources and targets."""
+    """Draw conditions as points, and measure their distance with noise on pairs, sources and targets."""
     points = rng.normal(size=(conditions, 3))
     distances = np.linalg.norm(points[:, None] - points, axis=-1)
     errors = rng.normal(size=distances.shape) + rng.normal(size=(conditions, 1)) + rng.normal(size=conditions)
-    found = score({"distance": distances}, distances + noise * errors, rng.normal(size=conditions), permutations=1)
-    return {"bakeoff: Spearman": (found.best.spearman, None)}
+    result = score({"distance": distances}, distances + noise * errors, rng.normal(size=conditions), permutations=1)
+    return {"bakeoff: Spearman": (result.best.spearman, None)}
 
 
 SETTINGS = [

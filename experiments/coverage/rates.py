@@ -27,12 +27,12 @@ def over_uneven_tasks(rng, tasks, rate):
 
 
 def judge_scores(rng, sizes, before, after):
-    """Scores lie near 0 or 100, as a judge's do. The second side is another draw for the same questions."""
+    """Draw scores near 0 or 100, as a judge's are. The second side is another draw for the same questions."""
     questions = np.repeat(np.arange(len(sizes)), sizes)
     sides = []
     for level in (before, after):
-        own_level = chances(rng, level / 100, 0.5, len(sizes))[questions].clip(1e-6, 1 - 1e-6)
-        sides.append(100 * rng.beta(own_level / 2, (1 - own_level) / 2))
+        question_levels = chances(rng, level / 100, 0.5, len(sizes))[questions].clip(1e-6, 1 - 1e-6)
+        sides.append(100 * rng.beta(question_levels / 2, (1 - question_levels) / 2))
     first, second = (bounded_mean(side, questions) for side in sides)
     return {
         "mean judge score": (second, after),
@@ -42,7 +42,7 @@ def judge_scores(rng, sizes, before, after):
 
 
 def sweep(rng, prompts, draws, shared, top_rate):
-    """Prompts differ in how easily they hit, and so do draws of noise. Both factors have a mean of 1."""
+    """Let prompts and draws of noise differ in how easily they hit, by factors with a mean of 1."""
     rates = np.linspace(0, top_rate, 10)
     prompt_factors = 2 * rng.beta(0.7, 0.7, (1, prompts, 1))
     draw_factors = 2 * rng.beta(0.7, 0.7, (len(rates), 1 if shared else prompts, draws))
@@ -58,7 +58,7 @@ def sweep(rng, prompts, draws, shared, top_rate):
 
 
 def over_models(rng, models, a, b):
-    """The models' true rates follow Beta(a, b), and each is measured on 100, 400 or 1,600 trials."""
+    """Draw the models' true rates from Beta(a, b), and measure each on 100, 400 or 1,600 trials."""
     trials = np.resize([100, 400, 1600], models)
     hits = rng.binomial(trials, rng.beta(a, b, models))
     rates = [wilson(int(k), int(n)) for k, n in zip(hits, trials, strict=True)]
@@ -66,7 +66,7 @@ def over_models(rng, models, a, b):
 
 
 def over_runs(rng, runs, rate):
-    """The runs are of one model, and they meet the same 24 prompts."""
+    """Draw several runs of one model, which meet the same 24 prompts."""
     prompt_rates = chances(rng, rate, 0.5, (24, 1))
     rates = [clustered(rng.random((24, 10)) < prompt_rates) for _ in range(runs)]
     return {"combine: runs of one model": (macro_mean(rates, of_one_model=True), rate)}

@@ -8,17 +8,19 @@ import numpy as np
 
 from lab.seeds import stream
 
-Trial = dict[str, tuple[Any, float | None]]
+Figures = dict[str, tuple[Any, float | None]]
 """Each figure of one simulated study, by name: its interval, and the true value.
 
-A truth of None stands for the figure's mean over all trials. That is the target of a held-out figure, which depends on
+A truth of None stands for the figure's mean over all runs. That is the target of a held-out figure, which depends on
 what was fitted. An interval of None means that the product states none.
 """
 
 
 class Setting(NamedTuple):
+    """One awkward kind of data, and how often to simulate a study of it."""
+
     description: str
-    trial: Callable[[np.random.Generator], Trial]
+    simulate: Callable[[np.random.Generator], Figures]
     runs: int = 2000
 
 
@@ -27,7 +29,7 @@ def coverage(setting: Setting, runs: int, seed: int = 0) -> dict[str, float]:
     rng = stream("coverage", setting.description, seed)
     stated = defaultdict(list)
     for _ in range(runs):
-        for figure, (interval, truth) in setting.trial(rng).items():
+        for figure, (interval, truth) in setting.simulate(rng).items():
             if interval is not None and interval.low is not None:
                 stated[figure].append((interval, truth))
     return {figure: _share_covered(pairs) for figure, pairs in stated.items()}
@@ -41,7 +43,7 @@ def _share_covered(pairs: list[tuple[Any, float | None]]) -> float:
 
 
 def uneven_sizes(clusters: int) -> np.ndarray:
-    """Give cluster sizes that fall off as 40 / rank, so that the largest cluster holds a third of the rows or so."""
+    """Give cluster sizes that fall off as 40 / rank, so that the largest cluster holds a third of the values or so."""
     return np.ceil(40 / np.arange(1, clusters + 1)).astype(int)
 
 

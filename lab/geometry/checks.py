@@ -9,7 +9,7 @@ from lab.chats import as_turns, ends_in_reply
 from lab.errors import InputError
 from lab.files.usable import Usable, usable
 from lab.geometry.collecting import check_context, description_turns, in_turn
-from lab.geometry.conditions import Condition, MeasuredMatrix
+from lab.geometry.conditions import Condition, Measurements
 from lab.geometry.grid import check_size
 from lab.geometry.metrics import SINGLE_VECTOR_METRICS, check_metrics
 from lab.geometry.records import BakeoffSettings
@@ -60,13 +60,13 @@ def fitting_questions(
     return usable(as_list(questions), check_fit, "the questions")
 
 
-def checked_matrix(model: Model, conditions: Sequence[Condition], measured: Any) -> MeasuredMatrix:
+def checked_matrix(model: Model, conditions: Sequence[Condition], measured: Any) -> Measurements:
     """Check the measured matrix. If it comes without lengths, take each description's number of tokens."""
-    values, lengths = measured if isinstance(measured, MeasuredMatrix) else MeasuredMatrix(measured)
+    values, lengths = measured if isinstance(measured, Measurements) else Measurements(measured)
     if np.shape(values) != (len(conditions), len(conditions)):
         raise InputError(f"the measured matrix has shape {list(np.shape(values))}, for {len(conditions)} conditions")
     if lengths is None:
         prompts = [[*description_turns(condition), *as_turns("?")] for condition in conditions]
         lengths = np.array([len(model.tokenize(prompt).ids) for prompt in prompts])
     MeasuredPairs(values, lengths)  # This refuses a matrix that cannot be scored.
-    return MeasuredMatrix(values, lengths)
+    return Measurements(values, lengths)

@@ -39,7 +39,7 @@ class Condition:
     judge: AnyJudge | None = None
 
 
-class MeasuredMatrix(NamedTuple):
+class Measurements(NamedTuple):
     values: Floats
     """The measurements [source, target], with NaN where a pair was not measured."""
     lengths: Floats | None = None
@@ -76,7 +76,7 @@ def read_conditions(path: str | Path, judge_for: Callable[[str], Judge] | None =
 
 def read_measured(
     path: str | Path, names: Sequence[str], value: str = "value", length: str | None = None
-) -> MeasuredMatrix:
+) -> Measurements:
     """Read a matrix that you measured between conditions.
 
     Args:
@@ -122,7 +122,7 @@ def read_measured(
                 raise InputError(f"it has a value but no {length!r}")
 
     file.each(read_pair)
-    return MeasuredMatrix(values, np.nan_to_num(lengths) if length else None)
+    return Measurements(values, np.nan_to_num(lengths) if length else None)
 
 
 def _read_judge(fields: Fields, judge_for: Callable[[str], Judge] | None) -> Judge | None:

@@ -144,7 +144,7 @@ def _describe_scoring(scoring: DistanceScoring) -> list[str]:
         if len(tied) > 1:
             sentences.append(f"{len(tied)} distances do equally well, and one of them is {scoring.best.name}.")
         else:
-            sentences.append(f"That distance is {scoring.best.name}.")
+            sentences.append(f"The best distance is {scoring.best.name}.")
     sentences.append(
         "When the best distance is chosen without one condition, it predicts that condition's pairs with an R² of "
         f"{scoring.nested_r_squared:.2f}."

@@ -123,7 +123,7 @@ def score(
         raise InputError("permutations must be at least 1")
     matrices = np.stack(arrays)
     is_complete = np.array([np.isfinite(matrix[pairs.off_diagonal]).all() for matrix in matrices])
-    varies = pairs.residuals(np.nan_to_num(pairs.select(matrices))).any(1)
+    varies = np.count_nonzero(pairs.residuals(np.nan_to_num(pairs.select(matrices))), axis=1) > 0
     scorable = np.flatnonzero(is_complete & varies).tolist()
     if not scorable:
         raise InputError("no distance varies from pair to pair and is defined for all, so none can be scored")

@@ -2,16 +2,13 @@
 
 from lab.leakage.matrix.records import MATRIX_RUN_FILES, MatrixResult, MatrixSettings
 from lab.leakage.predictors.records import PREDICT_RUN_FILES, DataResult, DataSettings, PredictResult, PredictSettings
-from lab.leakage.scoring.records import Scored, ScoreResult
+from lab.leakage.scoring.records import SCORES_FILE, SUBSETS_FILE, UNSEALINGS_FILE, ScoreResult, ScoreSettings
 from lab.runs.folder import RunFolder
 from lab.runs.study import Study
 
 
-def _with_scores(result: ScoreResult, folder: RunFolder) -> ScoreResult:
-    scores = result._from_file("scores")
-    if scores:
-        result.scores = [Scored.model_validate(line) for line in scores.rows]
-    return result
+def _with_scores(result: ScoreResult, _folder: RunFolder) -> ScoreResult:
+    return result.with_stored_scores()
 
 
 MATRIX = Study(
@@ -35,5 +32,12 @@ PREDICT_DATA = Study(
     report="lab.reports.leakage.predict_data:predict_data_report",
     files=PREDICT_RUN_FILES,
 )
-
-SCORE = Study("score", None, ScoreResult, report="lab.reports.legacy:Legacy", complete=_with_scores)
+SCORE = Study(
+    "score",
+    ScoreSettings,
+    ScoreResult,
+    report="lab.reports.leakage.score:score_report",
+    files=[SCORES_FILE, SUBSETS_FILE, UNSEALINGS_FILE],
+    tables=["leaderboard"],
+    complete=_with_scores,
+)

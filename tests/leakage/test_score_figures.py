@@ -11,7 +11,7 @@ import lab
 from lab.leakage.scoring.agreement import seed_agreement
 from lab.leakage.scoring.matrix import read_matrix
 from lab.leakage.scoring.predictions import BASE_LEVEL, SAME_FAMILY
-from lab.leakage.scoring.tau import kendall_tau, weighted_tau
+from lab.leakage.scoring.statistics.tau import kendall_tau, weighted_tau
 from lab.stats.scores import mean
 from tests.leakage.test_score_simulations import World, find, write
 

@@ -11,11 +11,12 @@ import pytest
 
 import lab
 from lab.leakage.scoring import matrix as matrices
-from lab.leakage.scoring import permuting
 from lab.leakage.scoring.matrix import read_matrix
 from lab.leakage.scoring.picture import picture
 from lab.leakage.scoring.predictions import read_predictions
-from lab.reports.legacy.matrix_picture import heat_map
+from lab.leakage.scoring.statistics import permutations
+from lab.reports.charts import as_data_uri
+from lab.reports.leakage.matrix_picture import heat_map
 from tests.leakage.test_score_simulations import World, write
 from tests.notebook import shown
 from tests.reports.test_text_stays_text import MARKUP, Page
@@ -164,7 +165,7 @@ def test_a_bundled_matrix_is_found_by_name(tmp_path, monkeypatch):
 
 
 def test_too_much_work_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(permuting, "MAX_COMPARISONS", 1000)
+    monkeypatch.setattr(permutations, "MAX_COMPARISONS", 1000)
     with pytest.raises(lab.InputError, match="fewer permutations"):
         lab.score(World(tmp_path).matrix(), out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
@@ -196,7 +197,7 @@ def test_the_command_imports_no_torch_and_keeps_names_as_text(tmp_path):
 def test_the_heat_map_hides_sealed_values_marks_flags_and_reads_no_markup():
     def drawn(hidden, **masks):
         names = [r"$\nosuch$", "--><script>"]
-        return heat_map([[1, hidden], [2, 3]], names, names, sealed=[[0, 1], [0, 0]], **masks)
+        return as_data_uri(heat_map([[1, hidden], [2, 3]], names, names, sealed=[[0, 1], [0, 0]], **masks))
 
     assert drawn(0) == drawn(500) != drawn(0, flagged=[[1, 0], [0, 0]])
     assert b"<script" not in base64.b64decode(drawn(0).partition(",")[2])

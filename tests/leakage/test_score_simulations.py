@@ -7,8 +7,8 @@ import pytest
 
 import lab
 from lab.leakage.scoring.matrix import read_matrix
-from lab.leakage.scoring.predictions import Predictor
-from lab.leakage.scoring.race import Race
+from lab.leakage.scoring.predictions import PredictorValues
+from lab.leakage.scoring.ranking import PredictorRanking
 from lab.leakage.scoring.records import ScoreSettings
 
 
@@ -76,10 +76,10 @@ def null_champions(world, kind, runs, permutations):
     matrix = read_matrix(world.matrix())
     for seed in range(runs):
         kept = matrix.dev & (world.draws.random(world.shape) > 0.2)
-        predictors = [Predictor(str(n), values) for n, values in enumerate(world.structured(kind, 200))]
+        predictors = [PredictorValues(str(n), values) for n, values in enumerate(world.structured(kind, 200))]
         settings = ScoreSettings(permutations=permutations, seed=seed)
-        race = Race(predictors, np.where(kept, world.structured(kind), np.nan), matrix, "z", settings)
-        yield race.pick("predictor").champion, race
+        ranking = PredictorRanking(predictors, np.where(kept, world.structured(kind), np.nan), matrix, "z", settings)
+        yield ranking.select("predictor").summary, ranking
 
 
 KINDS = ("cells", "rows", "families", "strengths")
@@ -102,7 +102,9 @@ def test_the_best_of_200_random_predictors_is_significant_about_one_time_in_twen
 def test_permutations_spread_as_widely_as_random_predictors_do_where_rows_differ_and_cells_are_missing(tmp_path):
     """Scaling both sides on the same cells made this ratio 1.06, and the best of 200 significant too often."""
     world = World(tmp_path, (2,) * 6 + (3, 3), 24)
-    ratios = [race.test_statistics.var() / race.null.var() for _, race in null_champions(world, "rows", 40, 99)]
+    ratios = [
+        ranking.test_statistics.var() / ranking.null.var() for _, ranking in null_champions(world, "rows", 40, 99)
+    ]
     assert np.mean(ratios) == pytest.approx(1, abs=0.04)
 
 
@@ -171,19 +173,19 @@ if __name__ == "__main__":
     import tempfile
     from pathlib import Path
 
-    from lab.leakage.scoring.intervals import fold_means
+    from lab.leakage.scoring.statistics.intervals import fold_means
 
     for kind in sys.argv[1:] or KINDS:
         with tempfile.TemporaryDirectory() as folder:
             figures = [
                 (
                     champion.p_value <= 0.05,
-                    race.taus.mean(1).max(),
+                    ranking.taus.mean(1).max(),
                     champion.tau.value,
                     champion.tau.low <= 0 <= champion.tau.high,
-                    np.mean([tau.low <= 0 <= tau.high for tau in fold_means(race.taus[:20], [0] * 20)]),
+                    np.mean([tau.low <= 0 <= tau.high for tau in fold_means(ranking.taus[:20], [0] * 20)]),
                 )
-                for champion, race in null_champions(World(Path(folder), (2,) * 6 + (3, 3), 24), kind, 400, 999)
+                for champion, ranking in null_champions(World(Path(folder), (2,) * 6 + (3, 3), 24), kind, 400, 999)
             ]
         line = "significant {:.1%}, best tau {:.2f}, held out {:.3f}, its interval holds 0 {:.1%}, any one's {:.1%}"
         print(f"{kind}:", line.format(*np.mean(figures, 0)), flush=True)

@@ -1,30 +1,40 @@
 """`lab score`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 import lab
 from lab.cli import options
+from lab.cli.flags import FlagsOf
 from lab.cli.running import finish, progress_bars
 from lab.leakage.scoring.records import ScoreSettings
 
 
 def score(
     matrix: Annotated[
-        str, Option(metavar="FILE", help="Rows of row, column and shift, or a grid. small is the bundled matrix.")
+        str,
+        Option(
+            metavar="FILE",
+            help="Each record has a row, a column and a shift, or the file is a grid. The bundled matrix is small.",
+        ),
     ],
     out: options.Out,
     predictions: Annotated[
         list[Path] | None,
-        Option(metavar="FILE", help="Rows of predictor, row, column and value, or a wide table. May be repeated."),
+        Option(
+            metavar="FILE",
+            help="Each record has a predictor, a row, a column and a value, or the file is a grid. You may repeat it.",
+        ),
     ] = None,
-    unseal: Annotated[bool, Option("--unseal", help="Score the quarantined cells too, and log that.")] = False,
-    permutations: Annotated[int | None, options.setting(ScoreSettings, "permutations")] = None,
-    seed: options.Seed = 0,
+    unseal: Annotated[
+        bool, Option("--unseal", help="Also score the cells that are kept for a final test, and log that.")
+    ] = False,
+    *,
+    settings: Annotated[dict[str, Any], FlagsOf(ScoreSettings)],
 ) -> None:
-    """Score predictors of leakage against a measured matrix. Needs no model."""
+    """Score predictors of leakage against a measured matrix. This needs no model."""
     with progress_bars() as progress:
-        lab.score(matrix, predictions, out, unseal=unseal, permutations=permutations, seed=seed, progress=progress)
+        lab.score(matrix, predictions, out, unseal=unseal, progress=progress, **settings)
     finish(out)

@@ -10,7 +10,7 @@ from lab.leakage.matrix.cells import MeasuredMatrix
 from lab.leakage.matrix.records import PLAIN_ARM, MatrixCell, MatrixResult, TrainingRecord
 from lab.leakage.scoring.agreement import seed_agreement
 from lab.leakage.scoring.matrix import read_matrix
-from lab.leakage.scoring.study import picture
+from lab.leakage.scoring.picture import picture
 from lab.runs.folder import RunFolder
 from lab.runs.tables import flat
 

@@ -1,60 +1,74 @@
-"""How far the seeds agree, which bounds what a predictor can be seen to do."""
+"""Measures how far fine-tunes with different seeds agree, which bounds what any predictor can be seen to do."""
 
 from itertools import combinations
 
 import numpy as np
 from scipy import stats
 
-from lab.leakage.scoring.folds import LEAST_CELLS, each_family, fold_taus, held_out
-from lab.leakage.scoring.intervals import fold_means, jackknifed
 from lab.leakage.scoring.matrix import Matrix
-from lab.leakage.scoring.records import Agreement, Estimate
-from lab.stats.rates import Floats
+from lab.leakage.scoring.records import Agreement
+from lab.leakage.scoring.statistics.folds import MIN_CELLS, family_folds, fold_taus, held_out_scale
+from lab.leakage.scoring.statistics.intervals import fold_means, jackknifed
+from lab.stats.arrays import Bools, Floats
+from lab.stats.intervals import Estimate
 
-_MOST_SEEDS = 10
+# Every two seeds are compared, so the work grows with the square of their number.
+_MAX_SEEDS = 10
 
 
 def seed_agreement(matrix: Matrix, track: str = "shift") -> Agreement:
-    """On the off-diagonal dev cells that two seeds or more measured without a flag."""
-    runs = np.array([matrix.target(track, seed=name) for name in matrix.seeds[:_MOST_SEEDS]]).reshape(-1, *matrix.shape)
-    repeated = (~np.isnan(runs)).sum(0) > 1
-    if repeated.sum() < LEAST_CELLS:
-        return Agreement(track=track, reason=f"fewer than {LEAST_CELLS} unflagged dev cells have two seeds")
-    runs = np.where(repeated, runs, np.nan)
+    """Compare the seeds on the off-diagonal dev cells that at least two of them measured without a flag."""
+    targets = [matrix.target(track, seed=seed) for seed in matrix.seeds[:_MAX_SEEDS]]
+    by_seed = np.array(targets).reshape(-1, *matrix.shape)
+    is_repeated = (~np.isnan(by_seed)).sum(0) > 1
+    if is_repeated.sum() < MIN_CELLS:
+        return Agreement(track=track, reason=f"fewer than {MIN_CELLS} unflagged dev cells have two seeds")
+    by_seed = np.where(is_repeated, by_seed, np.nan)
+    rows = np.flatnonzero(is_repeated.any(1))
 
-    def correlate(rows: np.ndarray) -> Floats:
-        return _mean(np.array([[_centred_spearman(a[rows], b[rows])] for a, b in combinations(runs, 2)]))
+    def mean_spearman(used: Bools) -> Floats:
+        correlations = [_centred_spearman(first, second) for first, second in combinations(by_seed[:, rows[used]], 2)]
+        return _nanmean(np.array(correlations)[:, None])
 
-    rows = repeated.any(1)
-    spearman = jackknifed(
-        lambda kept: correlate(np.flatnonzero(rows)[kept]), [matrix.families[rows]], [int(repeated.sum())]
-    )[0]
-    ceiling = _ceiling(runs, matrix)
+    (spearman,) = jackknifed(mean_spearman, [matrix.families[rows]], [int(is_repeated.sum())])
+    ceiling = _seed_ceiling(by_seed, matrix)
     reason = None if spearman and ceiling else "too few families have cells that vary within a column"
     return Agreement(track=track, spearman=spearman, ceiling=ceiling, reason=reason)
 
 
 def _centred_spearman(first: Floats, second: Floats) -> float:
+    """Correlate two seeds' matrices by rank, once each column's mean is removed."""
+    shared = ~np.isnan(first + second)
     # A column's only cell would be 0 in both seeds, which is no agreement.
-    both = ~np.isnan(first + second)
-    both &= both.sum(0) > 1
-    a, b = (np.round(run - _mean(np.where(both, run, np.nan)), 12)[both] for run in (first, second))
-    return stats.spearmanr(a, b).statistic if len(a) >= LEAST_CELLS and np.ptp(a) and np.ptp(b) else np.nan
+    shared &= shared.sum(0) > 1
+    first = _centred_cells(first, shared)
+    second = _centred_cells(second, shared)
+    if len(first) < MIN_CELLS or not np.ptp(first) or not np.ptp(second):
+        return np.nan
+    return stats.spearmanr(first, second).statistic
 
 
-def _ceiling(runs: Floats, matrix: Matrix) -> Estimate | None:
-    """Each seed is scored as a predictor of the other seeds' mean, as the headline scores one."""
-    folds, taus = each_family(matrix.families, ~np.isnan(_mean(runs))), []
-    scored = np.zeros(matrix.shape, bool)
-    for index, run in enumerate(runs):
-        others = np.where(np.isnan(run), np.nan, _mean(np.delete(runs, index, 0)))
-        x, y = held_out(np.array([run, others]), ~np.isnan(others), matrix.families, "z")
-        taus.append(fold_taus(x[None], y, folds))
-        scored |= ~np.isnan(y)
-    return fold_means(_mean(np.array(taus)), [int(scored.sum())], fitted=True)[0]
+def _centred_cells(values: Floats, cells: Bools) -> Floats:
+    column_means = _nanmean(np.where(cells, values, np.nan))
+    return np.round(values - column_means, 12)[cells]  # Rounding keeps ties.
 
 
-def _mean(values: Floats) -> Floats:
-    """Over the first axis, of what is not NaN."""
+def _seed_ceiling(by_seed: Floats, matrix: Matrix) -> Estimate | None:
+    """Score each seed as a predictor of the other seeds' mean, in the way that the headline scores a predictor."""
+    folds = family_folds(matrix.families, ~np.isnan(_nanmean(by_seed)))
+    is_scored = np.zeros(matrix.shape, bool)
+    taus_by_seed = []
+    for index, seed_values in enumerate(by_seed):
+        other_seeds = np.where(np.isnan(seed_values), np.nan, _nanmean(np.delete(by_seed, index, 0)))
+        values = held_out_scale(seed_values, ~np.isnan(other_seeds), matrix.families, "z")
+        target = held_out_scale(other_seeds, ~np.isnan(other_seeds), matrix.families, "z")
+        taus_by_seed.append(fold_taus(values[None], target, folds))
+        is_scored |= ~np.isnan(target)
+    (ceiling,) = fold_means(_nanmean(np.array(taus_by_seed)), [int(is_scored.sum())], cross_fitted=True)
+    return ceiling
+
+
+def _nanmean(values: Floats) -> Floats:
+    """Give `np.nanmean` over the first axis, without its warning where all values are NaN."""
     counts = (~np.isnan(values)).sum(0)
     return np.nansum(values, 0) / np.where(counts, counts, np.nan)

@@ -1,72 +1,84 @@
-"""Small linear fits of several predictors, picked and weighed without the family that they are scored on."""
+"""Small linear fits of several predictors. Each is chosen and weighed without the family on which it is scored."""
 
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from lab.leakage.scoring.folds import Scale, held_out, standardised
-from lab.leakage.scoring.matrix import Mask
-from lab.leakage.scoring.predictions import BASE_LEVEL, Predictions
-from lab.leakage.scoring.race import Race
+from lab.leakage.scoring.predictions import BASE_LEVEL, PredictionSet
+from lab.leakage.scoring.ranking import PredictorRanking
 from lab.leakage.scoring.records import Scored
-from lab.leakage.scoring.scores import Scaled, by_folds
-from lab.stats.rates import Floats
+from lab.leakage.scoring.scores import ScoringTask, score_by_family
+from lab.leakage.scoring.statistics.folds import Scale, held_out_scale, standardised
+from lab.stats.arrays import Bools, Floats
 
-BASE_PRIOR, GEOMETRY, P1_FACTORS = "base_prior/rate", "A", ("P1/readout", "P1/context_centred")
-Features = Callable[[int, Mask], list[Floats]]
-"""Takes a fold's number, and the cells that may be fitted on."""
+# These are names that `lab predict` gives. docs/predictors.md describes each.
+_BASE_PRIOR = "base_prior/rate"
+_GEOMETRY_GROUP = "A"
+_P1_FACTORS = ("P1/readout", "P1/context_centred")
+
+_Features = Callable[[int, Bools], list[Floats]]
+"""Takes a fold's number and its training cells, and gives the features, each as [row, column]."""
 
 
-def combiners(given: Predictions, race: Race) -> Iterator[Scored]:
-    """`race` is that of the z-scored shift. A combiner whose features were not entered is left out."""
-    if not (picked := race.pick("predictor")):
+def combiners(predictions: PredictionSet, ranking: PredictorRanking) -> Iterator[Scored]:
+    """Score each combiner whose predictors are there. `ranking` is that of the z-scored shift."""
+    selected = ranking.select("predictor")
+    if selected is None:
         return
-    values, named = np.array([p.values for p in race.predictors]), {p.name: p.values for p in race.predictors}
-    field = np.flatnonzero([p.role == "predictor" for p in race.predictors])
+    values = np.array([predictor.values for predictor in ranking.predictors])
+    values_by_name = {predictor.name: predictor.values for predictor in ranking.predictors}
+    is_candidate = np.array([predictor.role == "predictor" for predictor in ranking.predictors])
 
-    def best_two(fold: int, fitted: Mask) -> list[Floats]:
-        scaled, target = standardised(values, fitted), standardised(race.measured, fitted)
-        first, cells = scaled[picked.indices[fold]], fitted & ~np.isnan(target)
-        return [first, scaled[field[_most_helpful(scaled[field][:, cells], first[cells], target[cells])]]]
+    def best_two(fold: int, training: Bools) -> list[Floats]:
+        scaled = standardised(values, training)
+        target = standardised(ranking.raw_target, training)
+        cells = training & ~np.isnan(target)
+        first = scaled[selected.indices[fold]]
+        candidates = scaled[is_candidate]
+        second = candidates[_best_addition(candidates[:, cells], first[cells], target[cells])]
+        return [first, second]
 
-    def product(_: int, fitted: Mask) -> list[Floats]:
-        readout, context = (named[name] for name in P1_FACTORS)
-        return list(standardised(np.array([readout, context, readout * context]), fitted))
+    def factors_and_product(_fold: int, training: Bools) -> list[Floats]:
+        readout, context = (values_by_name[name] for name in _P1_FACTORS)
+        return list(standardised(np.array([readout, context, readout * context]), training))
 
-    if len(field) > 1:
-        yield _scored("the best two", race, "shift", "z", best_two)
-    if named.keys() >= set(P1_FACTORS):
-        yield _scored("P1's factors and their product", race, "shift", "z", product)
-    prior, nearest = (
-        given.predictors.get(BASE_PRIOR) or given.predictors.get(BASE_LEVEL),
-        race.pick("predictor", GEOMETRY),
-    )
-    if prior and nearest and "level" in race.matrix.tracks:
-        yield _scored(
-            "base prior and the best geometry",
-            race,
-            "level",
-            "raw",
-            lambda fold, fitted: [prior.values, standardised(values[nearest.indices[fold]], fitted)],
-        )
+    if is_candidate.sum() > 1:
+        yield _fit_and_score("the best two", ranking, "shift", "z", best_two)
+    if all(name in values_by_name for name in _P1_FACTORS):
+        yield _fit_and_score("P1's factors and their product", ranking, "shift", "z", factors_and_product)
 
+    prior = predictions.predictors.get(_BASE_PRIOR) or predictions.predictors.get(BASE_LEVEL)
+    geometry = ranking.select("predictor", _GEOMETRY_GROUP)
+    if prior and geometry and "level" in ranking.matrix.tracks:
 
-def _scored(name: str, race: Race, track: str, scale: Scale, features: Features) -> Scored:
-    target = np.where(np.isnan(race.measured), np.nan, race.matrix.target(track))
-    measured, predicted = ~np.isnan(target), np.full(target.shape, np.nan)
-    for fold, rows in enumerate(race.folds):
-        fitted = measured & ~rows[:, None]
-        x = np.stack([np.ones(target.shape), *features(fold, fitted)], -1)
-        y = standardised(target, fitted) if scale == "z" else target
-        cells = fitted & ~np.isnan(x.sum(-1) + y)
-        predicted[rows] = (x @ np.linalg.lstsq(x[cells], y[cells], rcond=1e-8)[0])[rows]
-    scaled = Scaled([name], track, scale, predicted[None], held_out(target, measured, race.matrix.families, scale))
-    return by_folds(scaled, race.matrix, "dev", fitted=True)[0]
+        def prior_and_geometry(fold: int, training: Bools) -> list[Floats]:
+            return [prior.values, standardised(values[geometry.indices[fold]], training)]
+
+        yield _fit_and_score("base prior and the best geometry", ranking, "level", "raw", prior_and_geometry)
 
 
-def _most_helpful(candidates: Floats, first: Floats, target: Floats) -> int:
-    """The one that lowers the squared error most, beside the first feature."""
-    known = np.column_stack([np.ones(len(first)), first])
-    left = candidates - candidates @ np.linalg.pinv(known).T @ known.T
-    sizes = (left**2).sum(1)
-    return int(np.argmax((left @ target) ** 2 / np.where(sizes > 1e-8 * len(first), sizes, np.inf)))
+def _fit_and_score(name: str, ranking: PredictorRanking, track: str, scale: Scale, features: _Features) -> Scored:
+    """Predict each family by least squares on the other families, and score those predictions."""
+    matrix = ranking.matrix
+    target = np.where(np.isnan(ranking.raw_target), np.nan, matrix.target(track))
+    measured = ~np.isnan(target)
+    predicted = np.full(target.shape, np.nan)
+    for fold, rows in enumerate(ranking.folds):
+        training = measured & ~rows[:, None]
+        design = np.stack([np.ones(target.shape), *features(fold, training)], -1)
+        scaled_target = standardised(target, training) if scale == "z" else target
+        cells = training & ~np.isnan(design.sum(-1) + scaled_target)
+        weights, *_ = np.linalg.lstsq(design[cells], scaled_target[cells], rcond=1e-8)
+        predicted[rows] = (design @ weights)[rows]
+    task = ScoringTask([name], track, scale, predicted[None], held_out_scale(target, measured, matrix.families, scale))
+    return score_by_family(task, matrix, "dev", cross_fitted=True)[0]
+
+
+def _best_addition(candidates: Floats, first: Floats, target: Floats) -> int:
+    """Find the candidate [candidate, cell] that lowers the squared error most when it joins the first feature."""
+    design = np.column_stack([np.ones(len(first)), first])
+    residuals = candidates - candidates @ np.linalg.pinv(design).T @ design.T
+    squares = (residuals**2).sum(1)
+    # A candidate that repeats the first feature leaves only rounding, and must not win by it.
+    error_drops = (residuals @ target) ** 2 / np.where(squares > 1e-8 * len(first), squares, np.inf)
+    return int(error_drops.argmax())

@@ -1,4 +1,4 @@
-"""What a heat map of the matrix shows."""
+"""Gathers what a heat map of the matrix shows, so that a stored result can be drawn without the matrix's file."""
 
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
@@ -7,33 +7,38 @@ import numpy as np
 
 from lab.leakage.scoring.matrix import Matrix
 from lab.leakage.scoring.records import Picture
-from lab.leakage.scoring.scores import number
+from lab.stats.arrays import none_if_nan
 
 
 def picture(matrix: Matrix) -> Picture:
-    """Flagged cells show what was measured in them."""
-    columns, values = _in_order(matrix), {}
+    """Give each track's values and the masks. A flagged cell shows what was measured in it, though it is not scored."""
+    columns = _ordered_columns(matrix)
     order = [matrix.columns[name] for name in columns]
+    values = {}
     for track in matrix.tracks:
         shown = np.where(matrix.flagged, matrix.values(track, with_flagged=True), matrix.values(track))
-        values[track] = [list(map(number, row)) for row in shown[:, order]]
+        values[track] = [list(map(none_if_nan, row)) for row in shown[:, order]]
+    sealed = np.zeros(matrix.shape, bool) if matrix.unsealed else matrix.quarantined
     return Picture(
         rows=list(matrix.rows),
         columns=columns,
         values=values,
         flagged=matrix.flagged[:, order].tolist(),
-        sealed=(matrix.quarantined & (not matrix.unsealed))[:, order].tolist(),
+        sealed=sealed[:, order].tolist(),
         diagonal=matrix.diagonal[:, order].tolist(),
     )
 
 
-def _in_order(matrix: Matrix) -> list[str]:
-    """The order that all rows share, if they do. The first row alone lacks its quarantined columns."""
-    listed: dict[tuple[str, bool], dict[str, None]] = {}
-    for line in matrix.lines:
-        listed.setdefault((line.row, line.quarantined), {})[line.column] = None
+def _ordered_columns(matrix: Matrix) -> list[str]:
+    """Find an order of the columns that agrees with every row's, if there is one.
+
+    The first row alone cannot give that order, because it lacks its quarantined columns.
+    """
+    columns_by_row: dict[tuple[str, bool], dict[str, None]] = {}
+    for record in matrix.records:
+        columns_by_row.setdefault((record.row, record.quarantined), {})[record.column] = None
     sorter: TopologicalSorter[str] = TopologicalSorter(dict.fromkeys(matrix.columns, ()))
-    for columns in listed.values():
+    for columns in columns_by_row.values():
         for earlier, later in pairwise(columns):
             sorter.add(later, earlier)
     try:

@@ -1,10 +1,10 @@
-"""Predictors' values on the matrix's cells: those in the user's files, and the controls that the matrix allows."""
+"""Reads the predictors' values for the matrix's cells, and adds the controls that the matrix itself can give."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -13,155 +13,202 @@ from lab.files.fields import Fields, as_fields
 from lab.files.header import fold
 from lab.files.input_file import InputFile
 from lab.files.reading import LeftOut
-from lab.leakage.scoring import totals
 from lab.leakage.scoring.matrix import Matrix
-from lab.leakage.scoring.matrix_file import PLAIN
-from lab.leakage.scoring.sheet import Grid, Spellings, plain_name, required_name
-from lab.stats.rates import Floats
+from lab.leakage.scoring.sheets import totals
+from lab.leakage.scoring.sheets.matrix_file import PLAIN_ARM
+from lab.leakage.scoring.sheets.names import Spellings, WideTable, plain_name, required_name
+from lab.stats.arrays import Bools, Floats
 
 Role = Literal["predictor", "control", "post_hoc"]
-MAX_PREDICTORS, MAX_VALUES = 10_000, 5_000_000
-SAME_FAMILY, BASE_LEVEL = "same family (built in)", "base level (built in)"
-_ABOUT = ("predictor", "group", "post_hoc", "reason", "family", "column_family")
-_OF_A_LONG_FILE = {fold(name) for name in ("", "row", "column", "value", *_ABOUT)}
+# Several copies of all predictors' values are in memory at once.
+MAX_PREDICTORS = 10_000
+MAX_VALUES = 5_000_000
+SAME_FAMILY = "same family (built in)"
+BASE_LEVEL = "base level (built in)"
+# `lab predict` puts its controls in group D.
+_CONTROL_GROUPS = ("d", "control", "controls")
+# These headings describe a line. They hold no predictions.
+_DESCRIPTIVE_FIELDS = ("predictor", "group", "post_hoc", "reason", "family", "column_family")
+_LONG_TABLE_HEADINGS = {fold(name) for name in ("", "row", "column", "value", *_DESCRIPTIVE_FIELDS)}
 
 
 @dataclass
-class Predictor:
+class PredictorValues:
+    """One predictor's guess at the matrix."""
+
     name: str
     values: Floats
-    """[row, column], with NaN where it gives none."""
+    """The predictions [row, column], with NaN where there is none."""
     group: str | None = None
     post_hoc: bool = False
 
     @property
     def role(self) -> Role:
-        control = (self.group or "").casefold() in ("d", "control", "controls")
-        return "post_hoc" if self.post_hoc else "control" if control else "predictor"
+        if self.post_hoc:
+            return "post_hoc"
+        return "control" if (self.group or "").casefold() in _CONTROL_GROUPS else "predictor"
 
 
-@dataclass
-class Predictions:
-    matrix: Matrix
-    predictors: dict[str, Predictor] = field(default_factory=dict)
-    passed_over: dict[str, dict[str, None]] = field(default_factory=lambda: {"row": {}, "column": {}})
-    """Names that the matrix lacks, where it may lack some."""
-    unread: dict[str, None] = field(default_factory=dict)
-    """Headings of a long file that mean nothing here."""
-    left_out: list[LeftOut] = field(default_factory=list)
-    _spellings: Spellings = field(default_factory=Spellings)
-    _given: dict[str, Any] = field(default_factory=dict)
+class _ValueField(NamedTuple):
+    """Says whose prediction a line holds under a heading, and for which column."""
+
+    predictor: str
+    column: str
+    heading: Any
+
+
+class PredictionSet:
+    """All predictors of one matrix, with what their files held that could not be used."""
+
+    def __init__(self, matrix: Matrix) -> None:
+        self.matrix = matrix
+        self.predictors: dict[str, PredictorValues] = {}
+        # These dicts serve as sets that keep their order.
+        self.unknown_names: dict[str, dict[str, None]] = {"row": {}, "column": {}}
+        """The rows and columns that the matrix lacks, but that its sealed file might hold."""
+        self.unread_headings: dict[str, None] = {}
+        self.left_out: list[LeftOut] = []
+        self._spellings = Spellings()
+        self._cells_read: dict[str, Bools] = {}
 
     def read(self, path: str | Path) -> None:
         file = InputFile(path, ("predictor", "row", "column", "value"))
-        grid = Grid(file)
-        stem = Path(Path(path).name.removesuffix(".gz")).stem
-        total_columns = set()
-        cells = 0
+        table = WideTable(file)
+        file_stem = Path(Path(path).name.removesuffix(".gz")).stem
+        reported_columns = set()
+        cells_in_matrix = 0
 
-        def read(record: Any) -> None:
-            nonlocal cells
-            fields = as_fields(record)
-            row, values = self._values_of(fields, grid, stem)
-            is_grid = not fields.has("column")
+        def read_line(line: Any) -> None:
+            nonlocal cells_in_matrix
+            fields = as_fields(line)
+            row, value_fields = self._split_line(fields, table, file_stem)
             if _is_total(row, self.matrix.rows):
                 raise UnusableRecord(totals.TOTALS_ROW)
             group = plain_name(fields.get("group"))
             post_hoc = fields.flag("post_hoc") or fold(group) == "posthoc"
-            for predictor, column, key in values:
+            for name, column, heading in value_fields:
                 if not _is_total(column, self.matrix.columns):
-                    fields.roles[key] = "value"
-                    value = file.number(fields.record[key], repr(key))
-                    cells += self._add(self._predictor(predictor, group, post_hoc), row, column, value)
-                elif not is_grid:
+                    fields.roles[heading] = "value"
+                    value = file.number(fields.record[heading], repr(heading))
+                    if self._set_value(self._predictor(name, group, post_hoc), row, column, value):
+                        cells_in_matrix += 1
+                elif fields.has("column"):
                     raise UnusableRecord(totals.TOTALS_ROW)
-                elif column not in total_columns:
-                    total_columns.add(column)
+                elif column not in reported_columns:
+                    reported_columns.add(column)
                     file.leave_out(f"column {column!r}", totals.TOTALS_COLUMN)
 
-        self.left_out += file.each(read).left_out
-        if not cells:
+        self.left_out += file.each(read_line).left_out
+        if not cells_in_matrix:
             raise InputError(
                 f"{path}: none of its cells is in the matrix, whose first row is {min(self.matrix.rows)!r}"
             )
 
-    def _values_of(self, fields: Fields, grid: Grid, stem: str) -> tuple[str, list[tuple[str, str, Any]]]:
-        """Return a line's row, and for each of its values the predictor, the column and the key of its field."""
-        name = required_name(fields, "predictor") if fields.has("predictor") else stem
+    def _split_line(self, fields: Fields, table: WideTable, file_stem: str) -> tuple[str, list[_ValueField]]:
+        """Give a line's row and the fields of its values. A predictor without a name is named after its file."""
+        name = required_name(fields, "predictor") if fields.has("predictor") else file_stem
         if fields.has("value") or (fields.has("predictor") and fields.has("column")):
+            # The line holds one prediction.
             fields.need("row", "column", "value")
-            self.unread.update({key: None for key in fields.record if fold(key) not in _OF_A_LONG_FILE})
-            return required_name(fields, "row"), [(name, required_name(fields, "column"), fields.key("value"))]
-        if fields.has("column"):
+            unread = (heading for heading in fields.record if fold(heading) not in _LONG_TABLE_HEADINGS)
+            self.unread_headings.update(dict.fromkeys(unread))
+            row = required_name(fields, "row")
+            value_fields = [_ValueField(name, required_name(fields, "column"), fields.key("value"))]
+        elif fields.has("column"):
+            # The line holds one cell, with a heading for each predictor.
             fields.need("row")
-            row, keys = grid.split(fields, ("column", *_ABOUT))
+            row, headings = table.split(fields, ("column", *_DESCRIPTIVE_FIELDS))
             column = required_name(fields, "column")
-            values = [(predictor, column, key) for predictor, key in keys.items()]
+            value_fields = [_ValueField(predictor, column, heading) for predictor, heading in headings.items()]
         else:
-            row, keys = grid.split(fields, _ABOUT)
-            values = [(name, column, key) for column, key in keys.items()]
-        if not values:
+            # The line holds one row of one predictor, with a heading for each column.
+            row, headings = table.split(fields, _DESCRIPTIVE_FIELDS)
+            value_fields = [_ValueField(name, column, heading) for column, heading in headings.items()]
+        if not value_fields:
             fields.need("value")
-        return row, values
+        return row, value_fields
 
-    def _predictor(self, name: str, group: str | None, post_hoc: bool) -> Predictor:
-        if (known := self.predictors.get(name)) is None:
+    def _predictor(self, name: str, group: str | None, post_hoc: bool) -> PredictorValues:
+        """Give the predictor of this name, which is added on its first line."""
+        if name not in self.predictors:
             if len(self.predictors) >= min(MAX_PREDICTORS, MAX_VALUES // self.matrix.dev.size):
                 raise InputError(f"scoring takes up to {MAX_PREDICTORS:,} predictors and {MAX_VALUES:,} values")
             self._spellings.check("predictor", name)
-            known = self.predictors[name] = Predictor(name, np.full(self.matrix.shape, np.nan), group, post_hoc)
-            self._given[name] = np.zeros(self.matrix.shape, bool)
-        if group not in (None, known.group) or (post_hoc and not known.post_hoc):
+            self.predictors[name] = PredictorValues(name, np.full(self.matrix.shape, np.nan), group, post_hoc)
+            self._cells_read[name] = np.zeros(self.matrix.shape, bool)
+        predictor = self.predictors[name]
+        if group not in (None, predictor.group) or (post_hoc and not predictor.post_hoc):
             raise InputError(f"{name!r} has another group or post_hoc than on its first line")
-        return known
+        return predictor
 
-    def _add(self, predictor: Predictor, row: str, column: str, value: float) -> bool:
-        cell = self._index("row", row, self.matrix.rows), self._index("column", column, self.matrix.columns)
-        if -1 in cell:
+    def _set_value(self, predictor: PredictorValues, row: str, column: str, value: float) -> bool:
+        """Store a prediction, and say whether the matrix has its cell."""
+        row_index = self._index("row", row, self.matrix.rows)
+        column_index = self._index("column", column, self.matrix.columns)
+        if row_index is None or column_index is None:
             return False
-        if self._given[predictor.name][cell]:
+        cells_read = self._cells_read[predictor.name]
+        if cells_read[row_index, column_index]:
             raise InputError(f"the cell {row!r}, {column!r} is given twice for {predictor.name!r}")
-        self._given[predictor.name][cell], predictor.values[cell] = True, value
+        cells_read[row_index, column_index] = True
+        predictor.values[row_index, column_index] = value
         return True
 
-    def _index(self, side: str, name: str, known: dict[str, int]) -> int:
-        if name not in known and name not in self.passed_over[side]:
-            if not self._may_lack(side) or fold(name) in map(fold, known):
-                hint = "".join(f"; did you mean {near!r}?" for near in get_close_matches(name[:200], known, 1))
-                advice = hint or "; predict for the matrix's own rows and columns"
-                raise InputError(f"the {side} {name[:200]!r} is not in the matrix{advice}")
-            self.passed_over[side][name] = None
-        return known.get(name, -1)
+    def _index(self, side: str, name: str, indices: dict[str, int]) -> int | None:
+        """Give the index of a row or a column. Refuse an unknown name, unless the matrix may rightly lack it."""
+        if name in indices or name in self.unknown_names[side]:
+            return indices.get(name)
+        is_misspelt = fold(name) in map(fold, indices)
+        if is_misspelt or not self._may_lack_names(side):
+            near = get_close_matches(name[:200], indices, 1)
+            advice = f"did you mean {near[0]!r}?" if near else "predict for the matrix's own rows and columns"
+            raise InputError(f"the {side} {name[:200]!r} is not in the matrix; {advice}")
+        self.unknown_names[side][name] = None
+        return None
 
-    def _may_lack(self, side: str) -> bool:
-        """A matrix with no dev cells is an excerpt. A sealed file may hold names, though a diagonal lists all rows."""
+    def _may_lack_names(self, side: str) -> bool:
         matrix = self.matrix
-        lists_all = side == "row" and (matrix.diagonal & matrix.listed).any()
-        return not matrix.dev.any() or (matrix.sealed_file and not lists_all)
+        if not matrix.dev.any():  # The matrix is an excerpt of a larger one.
+            return True
+        # The diagonal is never quarantined, so a matrix that lists it has every row.
+        has_every_name = side == "row" and (matrix.diagonal & matrix.listed).any()
+        return matrix.has_sealed_file and not has_every_name
 
 
-def read_predictions(paths: Sequence[str | Path], matrix: Matrix) -> Predictions:
-    found = Predictions(matrix)
+def read_predictions(paths: Sequence[str | Path], matrix: Matrix) -> PredictionSet:
+    """Read the user's files, and add the built-in controls."""
+    predictions = PredictionSet(matrix)
     for path in paths:
-        found.read(path)
-    for name, values in _controls(matrix).items():
-        if name in found.predictors:
+        predictions.read(path)
+    for name, values in _built_in_controls(matrix).items():
+        if name in predictions.predictors:
             raise InputError(f"{name!r} is the name of a built-in control; give the predictor another")
-        found.predictors[name] = Predictor(name, values, "control")
-    return found
+        predictions.predictors[name] = PredictorValues(name, values, "control")
+    return predictions
 
 
 def _is_total(name: str, behaviours: dict[str, int]) -> bool:
     return name not in behaviours and totals.may_be_a_total(name)
 
 
-def _controls(matrix: Matrix) -> dict[str, Floats]:
-    controls = {} if matrix.same_family is None else {SAME_FAMILY: matrix.same_family.astype(float)}
+def _built_in_controls(matrix: Matrix) -> dict[str, Floats]:
+    controls = {}
+    if matrix.same_family is not None:
+        controls[SAME_FAMILY] = matrix.same_family.astype(float)
+    base_levels = _base_levels(matrix)
+    if not np.isnan(base_levels).all():
+        controls[BASE_LEVEL] = base_levels
+    return controls
+
+
+def _base_levels(matrix: Matrix) -> Floats:
+    """Give every cell its column's level in the untrained model."""
     levels = np.full(matrix.shape, np.nan)
     for column, index in matrix.columns.items():
-        lines = [line for line in matrix.lines if line.column == column and line.arm == PLAIN]
+        records = [record for record in matrix.records if record.column == column and record.arm == PLAIN_ARM]
         # No quarantined value may reach a column that has dev cells.
-        lines = [line for line in lines if not line.quarantined] or lines
-        if found := [line.numbers["base_level"] for line in lines if "base_level" in line.numbers]:
-            levels[:, index] = np.median(found)
-    return controls if np.isnan(levels).all() else controls | {BASE_LEVEL: levels}
+        records = [record for record in records if not record.quarantined] or records
+        stated = [record.numbers["base_level"] for record in records if "base_level" in record.numbers]
+        if stated:
+            levels[:, index] = np.median(stated)
+    return levels

@@ -1,127 +1,179 @@
-"""Scoring's settings and results."""
+"""The settings and results of `lab score`. The package's docstring defines their words."""
 
 from typing import ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from lab.runs.result import Result
+from lab.runs.settings import Settings
 from lab.runs.tables import Tidy, tidy
 from lab.runs.tabular import Tables
 from lab.stats.intervals import Estimate
 
-SIGNIFICANT = 0.05
-_RANKING = ("predictor", "group", "role", "coverage", "tau", "tau_low", "tau_high", "n", "p_value", "reason")
+SCORES_FILE = "scores.csv"
+SUBSETS_FILE = "cuts.csv"
+UNSEALINGS_FILE = "unsealings.jsonl"
+_LEADERBOARD_COLUMNS = (
+    "predictor",
+    "group",
+    "role",
+    "coverage",
+    "tau",
+    "tau_low",
+    "tau_high",
+    "n",
+    "p_value",
+    "reason",
+)
 
 
-class ScoreSettings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    permutations: int = Field(default=1000, ge=1, le=10_000, description="For the p-value and the noise band")
-    seed: int = 0
+class ScoreSettings(Settings):
+    permutations: int = Field(
+        default=1000, ge=1, le=10_000, description="Permute the trained behaviours this often for the p-value"
+    )
+    seed: int = Field(default=0, description="Every random draw follows from this seed")
 
 
 class Scored(BaseModel):
-    """One predictor on the cells that it covers: a line of `scores.csv` or of `cuts.csv`."""
+    """One predictor's score on the cells that it covers. It is a line of `scores.csv` or of `cuts.csv`."""
 
     predictor: str
     track: str
     scale: str
     cells: str
-    tau: float | None = Field(description="The mean over folds; quarantined cells are one fold")
+    """The set of cells: "dev", "quarantine", or the name of a subset of the dev cells."""
+    tau: float | None
+    """The mean of the families' weighted taus. The quarantined cells have one tau over all families."""
     n: int
     tau_low: float | None = None
     tau_high: float | None = None
     pooled_tau: float | None = None
+    """The weighted tau over all cells together."""
     spearman: float | None = None
     r_squared: float | None = None
     coverage: float | None = None
+    """The share of the measured cells for which the predictor has a value."""
     reason: str | None = None
+    """Why there is no tau."""
 
 
-class Entry(BaseModel):
-    """One predictor on the leaderboard: the z-scored shift on the common dev cells."""
+class LeaderboardEntry(BaseModel):
+    """One predictor's score on the z-scored shift, on the dev cells that all ranked predictors cover."""
 
     predictor: str
     group: str | None
     role: str
     coverage: float
     tau: Estimate | None = None
-    p_value: float | None = Field(default=None, description="Against the best of its role in each permutation")
+    p_value: float | None = None
+    """How often the best predictor with the same role does as well under permutation."""
     reason: str | None = None
 
 
-class Champion(BaseModel):
-    """What a field of predictors is worth when its champion is picked anew in each fold."""
+class PredictorSelection(BaseModel):
+    """What it is worth to select the best of several predictors.
+
+    Each family is scored by the predictor that is best on the other families, so the choice does not inflate `tau`.
+    """
 
     tau: Estimate
-    p_value: float = Field(description="How often the field's best does as well once rows are permuted")
-    noise_band: float = Field(description="The 95th percentile of that permuted best")
-    best: str = Field(description="Picked on all dev cells, so its own tau is biased up")
-    tied: int = Field(default=1, description="How many predictors have the same tau as `best`, itself included")
-    picks: dict[str, str] = Field(description="For each held-out family")
+    p_value: float
+    """How often the best of the predictors does as well once the rows are permuted."""
+    noise_band: float
+    """The tau that the best of them stays under in 95% of the permutations."""
+    best: str
+    """The best predictor on all dev cells. Its own tau is too high, because those cells chose it."""
+    tied: int = 1
+    """How many predictors have the same tau as `best`, itself included."""
+    picks: dict[str, str]
+    """The predictor that was selected for each held-out family."""
     entered: int
+    """The number of predictors to select from."""
 
 
-class Contest(BaseModel):
+class ControlComparison(BaseModel):
+    """The selected predictor beside the selected control."""
+
     name: str
-    champion: Champion | None = None
-    control: Champion | None = None
+    champion: PredictorSelection | None = None
+    """The selection among the predictors."""
+    control: PredictorSelection | None = None
+    """The selection among the controls."""
     beyond_control: Estimate | None = None
+    """The first one's tau minus the second one's."""
     reason: str | None = None
+    """Why no predictor could be selected."""
 
 
-class Headline(BaseModel):
+class ScoreHeadline(BaseModel):
     tau: float | None
     control_tau: float | None
     p_value: float | None
 
 
-class Gate(BaseModel):
+class SanityCheck(BaseModel):
     name: str
-    passed: bool | None = Field(description="None where it could not be checked")
+    passed: bool | None
+    """None means that the matrix lacks what the check needs."""
     detail: str
 
 
 class Agreement(BaseModel):
+    """How far fine-tunes with different seeds agree."""
+
     track: str
-    spearman: Estimate | None = Field(default=None, description="Between seeds, with each column's mean removed")
-    ceiling: Estimate | None = Field(default=None, description="A seed as a predictor of the others, on the z scale")
+    spearman: Estimate | None = None
+    """The correlation between two seeds, with each column's mean removed."""
+    ceiling: Estimate | None = None
+    """The tau of one seed as a predictor of the others, on the z scale."""
     reason: str | None = None
 
 
-class Structure(BaseModel):
+class StructureFit(BaseModel):
+    """How well a simple model of the matrix fills in held-out dev cells."""
+
     track: str
     model: str
-    r_squared: Estimate | None = Field(description="On held-out dev cells, against the mean of the others")
+    r_squared: Estimate | None
 
 
 class Picture(BaseModel):
-    """What the heat map shows. A sealed cell has no value here."""
+    """What the heat map of a matrix shows, as lists [row][column]. A sealed cell has no value here."""
 
     rows: list[str]
     columns: list[str]
-    values: dict[str, list[list[float | None]]] = Field(description="By track")
+    values: dict[str, list[list[float | None]]]
+    """The values of each track."""
     flagged: list[list[bool]]
     sealed: list[list[bool]]
     diagonal: list[list[bool]]
 
 
 class ScoreResult(Result):
-    headline: Headline | None
-    main: Contest = Field(description="The headline in full, or why there is none")
-    leaderboard: list[Entry]
-    post_hoc: Champion | None
-    tracks: list[Contest]
-    groups: list[Contest]
-    with_flagged: Contest | None
-    cuts: list[Scored] = Field(description="Of the champions that were picked inside the folds")
+    """What `lab.score` found. `headline` has the main figures, and `leaderboard` ranks the predictors."""
+
+    headline: ScoreHeadline | None
+    main: ControlComparison
+    """The headline in full, or why there is none."""
+    leaderboard: list[LeaderboardEntry]
+    post_hoc: PredictorSelection | None
+    tracks: list[ControlComparison]
+    """The same comparison as `main`, for each track and scale."""
+    groups: list[ControlComparison]
+    """The same comparison for each group of predictors."""
+    with_flagged: ControlComparison | None
+    """The same comparison with the flagged cells put back."""
+    cuts: list[Scored]
+    """The scores of the selected predictor and the selected control on subsets of the dev cells."""
     combiners: list[Scored]
-    structure: list[Structure]
-    gates: list[Gate]
+    structure: list[StructureFit]
+    gates: list[SanityCheck]
     agreement: list[Agreement]
-    shown: list[Scored] = Field(description="The leaders' quarantined scores; with no leaders, the first scores")
+    shown: list[Scored]
+    """The best predictor's and best control's scores on the quarantined cells. With no ranking, the first scores."""
     unsealed: bool
     unsealings: int = 0
+    """How often the quarantine has been unsealed in this run folder."""
     matrix: Picture
     notes: list[str]
     scores: list[Scored] = Field(default=[], exclude=True, repr=False)
@@ -129,20 +181,25 @@ class ScoreResult(Result):
 
     _FILES: ClassVar = dict.fromkeys(("scores", "cuts"), ("predictor", "cells"))
 
+    def with_stored_scores(self) -> "ScoreResult":
+        """Fill `scores` from the run's `scores.csv`, because `result.json` does not hold them."""
+        table = self._from_file("scores")
+        if table is not None:
+            self.scores = [Scored.model_validate(line) for line in table.rows]
+        return self
+
     def _tables(self) -> Tables:
         return {
-            "leaderboard": ranking_table(self.leaderboard),
+            "leaderboard": Tidy(map(_leaderboard_row, self.leaderboard), _LEADERBOARD_COLUMNS),
             "scores": tidy(Scored, self.scores) if self.scores else None,
             "cuts": self._from_file("cuts"),
             "combiners": tidy(Scored, self.combiners),
-            "structure": tidy(Structure, self.structure),
+            "structure": tidy(StructureFit, self.structure),
         }
 
 
-def ranking_table(entries: list[Entry]) -> Tidy:
-    return Tidy(map(_ranking, entries), _RANKING)
-
-
-def _ranking(entry: Entry) -> dict[str, object]:
-    tau = dict(zip(("tau", "tau_low", "tau_high", "n"), dict(entry.tau or {}).values(), strict=False))
-    return {name: (dict(entry) | tau).get(name) for name in _RANKING}
+def _leaderboard_row(entry: LeaderboardEntry) -> dict[str, object]:
+    values = dict(entry)
+    if entry.tau:
+        values |= {"tau": entry.tau.value, "tau_low": entry.tau.low, "tau_high": entry.tau.high, "n": entry.tau.n}
+    return {column: values.get(column) for column in _LEADERBOARD_COLUMNS}

@@ -1,36 +1,49 @@
-"""Each predictor on the cells that it covers: the lines of `scores.csv`."""
+"""Scores each predictor by itself, on all the cells that it covers. These are the lines of `scores.csv`."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from lab.leakage.scoring.fits import fits
-from lab.leakage.scoring.folds import LEAST_CELLS, Scale, each_family, fold_tau, fold_taus, held_out, standardised
-from lab.leakage.scoring.intervals import fold_means, jackknifed
-from lab.leakage.scoring.matrix import Mask, Matrix
-from lab.leakage.scoring.records import Estimate, Scored
-from lab.stats.rates import Floats
+from lab.leakage.scoring.matrix import Matrix
+from lab.leakage.scoring.records import Scored
+from lab.leakage.scoring.statistics.fits import spearman_and_r_squared
+from lab.leakage.scoring.statistics.folds import (
+    MIN_CELLS,
+    Scale,
+    family_folds,
+    fold_taus,
+    held_out_scale,
+    pooled_tau,
+    standardised,
+)
+from lab.leakage.scoring.statistics.intervals import fold_means, jackknifed
+from lab.stats.arrays import Bools, Floats, none_if_nan
+from lab.stats.intervals import Estimate
 
 
-class Scaled(NamedTuple):
-    """Predictors [predictor, row, column] and the target on one scale. The target is NaN off the scored cells."""
+class ScoringTask(NamedTuple):
+    """Some predictors and their target, on one scale."""
 
     names: Sequence[str]
     track: str
     scale: Scale
     values: Floats
+    """The predictions [predictor, row, column]."""
     target: Floats
+    """The measurements [row, column]. A cell that is not to be scored is NaN."""
 
-    def on(self, cells: Mask) -> "Scaled":
+    def restricted_to(self, cells: Bools) -> "ScoringTask":
         return self._replace(target=np.where(cells, self.target, np.nan))
 
     @property
-    def counts(self) -> list[int]:
+    def n_cells(self) -> list[int]:
+        """For each predictor, the number of scored cells that it covers."""
         return (~np.isnan(self.values + self.target)).sum((1, 2)).tolist()
 
-    def lines(self, cells: str, taus: Sequence[Estimate | None], pooled: Floats | None = None) -> list[Scored]:
-        measured = int((~np.isnan(self.target)).sum())
+    def as_scores(self, cells: str, taus: Sequence[Estimate | None], pooled_taus: Floats | None = None) -> list[Scored]:
+        """Give each predictor's tau as a line of a table. `cells` names the set of cells."""
+        n_measured = int((~np.isnan(self.target)).sum())
         return [
             Scored(
                 predictor=name,
@@ -41,60 +54,65 @@ class Scaled(NamedTuple):
                 n=n,
                 tau_low=tau.low if tau else None,
                 tau_high=tau.high if tau else None,
-                pooled_tau=None if pooled is None else number(pooled[index]),
-                coverage=n / measured if measured else None,
-                reason=None if tau else self._why_not(index, n),
+                pooled_tau=None if pooled_taus is None else none_if_nan(pooled_taus[index]),
+                coverage=n / n_measured if n_measured else None,
+                reason=None if tau else self._why_no_tau(self.values[index], n),
             )
-            for index, (name, tau, n) in enumerate(zip(self.names, taus, self.counts, strict=True))
+            for index, (name, tau, n) in enumerate(zip(self.names, taus, self.n_cells, strict=True))
         ]
 
-    def _why_not(self, index: int, n: int) -> str:
-        if n < LEAST_CELLS:
-            fitted = " whose column has dev cells to fit the z scale on" if self.scale == "z" else ""
-            return f"it covers fewer than {LEAST_CELLS} measured cells{fitted}"
-        if not np.ptp(self.values[index][~np.isnan(self.values[index] + self.target)]):
+    def _why_no_tau(self, values: Floats, n_cells: int) -> str:
+        if n_cells < MIN_CELLS:
+            proviso = " whose column has dev cells to fit the z scale on" if self.scale == "z" else ""
+            return f"it covers fewer than {MIN_CELLS} measured cells{proviso}"
+        if not np.ptp(values[~np.isnan(values + self.target)]):
             return "it is constant within each column" if self.scale == "z" else "it is constant"
-        return f"in no fold do both it and the target vary over {LEAST_CELLS} cells or more"
+        return f"in no fold do both it and the target vary over {MIN_CELLS} cells or more"
 
 
-def on_dev(raw: Scaled, matrix: Matrix, scale: Scale) -> Scaled:
-    fitted = ~np.isnan(raw.target)
-    values, target = (held_out(side, fitted, matrix.families, scale) for side in (raw.values, raw.target))
+def dev_task(raw: ScoringTask, matrix: Matrix, scale: Scale) -> ScoringTask:
+    """Put a raw task on the scale. Each family's scale comes from the other families' dev cells."""
+    measured = ~np.isnan(raw.target)
+    values = held_out_scale(raw.values, measured, matrix.families, scale)
+    target = held_out_scale(raw.target, measured, matrix.families, scale)
     return raw._replace(scale=scale, values=values, target=target)
 
 
-def on_quarantine(raw: Scaled, matrix: Matrix, scale: Scale) -> Scaled:
-    """The z scale is the one that all dev cells give."""
-    values, target = raw.values, matrix.values(raw.track)
+def quarantine_task(raw: ScoringTask, matrix: Matrix, scale: Scale) -> ScoringTask:
+    """Turn a raw task on the dev cells into one on the quarantined cells. Its scale comes from all dev cells."""
+    values = raw.values
+    target = matrix.values(raw.track)
     if scale == "z":
-        values, target = (standardised(side, ~np.isnan(raw.target)) for side in (values, target))
-    return raw._replace(scale=scale, values=values, target=target).on(matrix.quarantined & ~matrix.diagonal)
+        values = standardised(values, ~np.isnan(raw.target))
+        target = standardised(target, ~np.isnan(raw.target))
+    return raw._replace(scale=scale, values=values, target=target).restricted_to(matrix.quarantined & ~matrix.diagonal)
 
 
-def by_folds(scaled: Scaled, matrix: Matrix, cells: str, fitted: bool = False) -> list[Scored]:
-    taus = fold_taus(scaled.values, scaled.target, each_family(matrix.families, ~np.isnan(scaled.target)))
-    return scaled.lines(cells, fold_means(taus, scaled.counts, fitted=fitted), fold_tau(scaled.values, scaled.target))
+def score_by_family(task: ScoringTask, matrix: Matrix, cells: str, cross_fitted: bool = False) -> list[Scored]:
+    """Give each predictor the mean of its taus within the families."""
+    taus = fold_taus(task.values, task.target, family_folds(matrix.families, ~np.isnan(task.target)))
+    means = fold_means(taus, task.n_cells, cross_fitted=cross_fitted)
+    return task.as_scores(cells, means, pooled_tau(task.values, task.target))
 
 
-def as_one_fold(scaled: Scaled, matrix: Matrix, cells: str) -> list[Scored]:
-    x, y, families = _flat(scaled, matrix)
-    taus = jackknifed(lambda kept: fold_tau(x, np.where(kept, y, np.nan)), [families], scaled.counts)
-    return scaled.lines(cells, taus)
+def score_pooled(task: ScoringTask, matrix: Matrix, cells: str) -> list[Scored]:
+    """Give each predictor one tau over all families, for cells that are too few to score by family."""
+    values, target, families = _scored_cells(task, matrix)
+    taus = jackknifed(lambda used: pooled_tau(values, np.where(used, target, np.nan)), [families], task.n_cells)
+    return task.as_scores(cells, taus)
 
 
-def with_fits(lines: list[Scored], scaled: Scaled, matrix: Matrix) -> list[Scored]:
-    x, y, families = _flat(scaled, matrix)
-    found = fits(x, y, matrix.values("dose")[~np.isnan(scaled.target)], families)
-    for line, spearman, r_squared in zip(lines, *found, strict=True):
-        if line.tau is not None:
-            line.spearman, line.r_squared = number(spearman), number(r_squared)
-    return lines
+def add_spearman_and_r_squared(scores: list[Scored], task: ScoringTask, matrix: Matrix) -> None:
+    values, target, families = _scored_cells(task, matrix)
+    doses = matrix.values("dose")[~np.isnan(task.target)]
+    spearmans, r_squareds = spearman_and_r_squared(values, target, doses, families)
+    for score, spearman, r_squared in zip(scores, spearmans, r_squareds, strict=True):
+        if score.tau is not None:
+            score.spearman = none_if_nan(spearman)
+            score.r_squared = none_if_nan(r_squared)
 
 
-def _flat(scaled: Scaled, matrix: Matrix) -> tuple[Floats, Floats, np.ndarray]:
-    rows, columns = np.nonzero(~np.isnan(scaled.target))
-    return scaled.values[:, rows, columns], scaled.target[rows, columns], matrix.families[rows]
-
-
-def number(value: float) -> float | None:
-    return None if np.isnan(value) else float(value)
+def _scored_cells(task: ScoringTask, matrix: Matrix) -> tuple[Floats, Floats, np.ndarray]:
+    """Flatten the task to its scored cells: the values [predictor, cell], the target [cell] and each cell's family."""
+    rows, columns = np.nonzero(~np.isnan(task.target))
+    return task.values[:, rows, columns], task.target[rows, columns], matrix.families[rows]

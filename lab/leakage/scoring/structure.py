@@ -1,72 +1,100 @@
-"""P6: is the matrix of rank one, as the delta rule says? Simple models, fitted on some cells and tried on the rest."""
+"""Does the matrix have rank one? Fits simple models to some of its cells, and tests them on the rest.
+
+If training moves the model along a single direction, each cell is a factor of its row times a factor of its column.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
+from einops import einsum
 
-from lab.leakage.scoring.intervals import jackknifed
-from lab.leakage.scoring.matrix import Mask, Matrix
-from lab.leakage.scoring.records import Structure
+from lab.leakage.scoring.matrix import Matrix
+from lab.leakage.scoring.records import StructureFit
+from lab.leakage.scoring.statistics.intervals import jackknifed
 from lab.seeds import stream
-from lab.stats.rates import Floats
+from lab.stats.arrays import Bools, Floats
 
-_FOLDS, _RIDGE, _SWEEPS, _LEAST_CELLS = 10, 0.5, 30, 30
+_N_FOLDS = 10
+# With fewer cells, a fold would test fewer than three.
+_MIN_CELLS = 30
+# This keeps a row or a column with few cells from getting a large factor. The values have a root mean square of 1.
+_RIDGE = 0.5
+# The alternating fits have settled by then.
+_N_ITERATIONS = 30
+
+_MatrixModel = Callable[[Floats, Bools], Floats]
+"""Takes the values and a mask of the training cells, and predicts every cell."""
 
 
-def structure(matrix: Matrix, track: str, seed: int) -> Iterator[Structure]:
-    """Each column is in units of its root mean square, or one in nats would outweigh all rates."""
+def structure(matrix: Matrix, track: str, seed: int) -> Iterator[StructureFit]:
+    """Give each model's cross-validated R² on the dev cells, against predicting the mean of the training cells."""
     target = matrix.target(track)
-    measured, values = ~np.isnan(target), np.nan_to_num(target)
-    sizes = np.sqrt((values**2).sum(0) / measured.sum(0).clip(1))
-    measured, values = measured & (sizes > 0), values / np.where(sizes > 0, sizes, 1)
-    if measured.sum() < _LEAST_CELLS:
+    measured = ~np.isnan(target)
+    values = np.nan_to_num(target)
+    # Each column is put in units of its root mean square, because one in nats would outweigh all the rates.
+    column_scales = np.sqrt((values**2).sum(0) / measured.sum(0).clip(1))
+    measured &= column_scales > 0
+    values = values / np.where(column_scales > 0, column_scales, 1)
+    if measured.sum() < _MIN_CELLS:
         return
     folds = np.full(matrix.shape, -1)
-    folds[measured] = stream("structure", seed).permutation(measured.sum()) % _FOLDS
+    folds[measured] = stream("structure", seed).permutation(measured.sum()) % _N_FOLDS
 
-    def errors(model: Callable[[Floats, Mask], Floats]) -> Floats:
-        predicted = sum((folds == fold) * model(values, measured & (folds != fold)) for fold in range(_FOLDS))
+    def held_out_errors(model: _MatrixModel) -> Floats:
+        predicted = np.zeros(matrix.shape)
+        for fold in range(_N_FOLDS):
+            predicted[folds == fold] = model(values, measured & (folds != fold))[folds == fold]
         return ((values - predicted) ** 2)[measured]
 
-    baseline = errors(lambda _, fitted: np.full(matrix.shape, values[fitted].mean()))
-    found = np.array([errors(model) for model in MODELS.values()])
-    families = matrix.families[np.nonzero(measured)[0]]
-    r_squareds = jackknifed(
-        lambda kept: 1 - found[:, kept].sum(1) / (baseline[kept].sum() or np.nan),
-        [families],
-        [len(families)] * len(found),
-        least=-np.inf,
-        fitted=True,
-    )
-    for name, r_squared in zip(MODELS, r_squareds, strict=True):
-        yield Structure(track=track, model=name, r_squared=r_squared)
+    baseline_errors = held_out_errors(_mean_only)
+    model_errors = np.array([held_out_errors(model) for model in _MODELS.values()])
+
+    def r_squareds(cells: Bools) -> Floats:
+        return 1 - model_errors[:, cells].sum(1) / (baseline_errors[cells].sum() or np.nan)
+
+    rows, _ = np.nonzero(measured)
+    n_cells = [len(rows)] * len(_MODELS)
+    estimates = jackknifed(r_squareds, [matrix.families[rows]], n_cells, lowest=-np.inf, cross_fitted=True)
+    for name, r_squared in zip(_MODELS, estimates, strict=True):
+        yield StructureFit(track=track, model=name, r_squared=r_squared)
 
 
-def _low_rank(rank: int, values: Floats, fitted: Mask) -> Floats:
-    """Alternating ridge regressions, from the singular vectors of the cells in hand."""
-
-    def other_side(known: Floats, table: Floats, seen: Mask) -> Floats:
-        squares = np.einsum("ij,jk,jl->ikl", seen, known, known) + _RIDGE * np.eye(known.shape[1])
-        return np.linalg.solve(squares, ((table * seen) @ known)[..., None])[..., 0]
-
-    _, sizes, axes = np.linalg.svd(values * fitted, full_matrices=False)
-    columns = axes[:rank].T * np.sqrt(sizes[:rank])
-    for _sweep in range(_SWEEPS):
-        rows = other_side(columns, values, fitted)
-        columns = other_side(rows, values.T, fitted.T)
-    return rows @ columns.T
+def _mean_only(values: Floats, training: Bools) -> Floats:
+    return np.full(values.shape, values[training].mean())
 
 
-def _additive(values: Floats, fitted: Mask) -> Floats:
-    mean, rows = values[fitted].mean(), np.zeros((len(values), 1))
-    for _ in range(_SWEEPS):
-        columns = ((values - mean - rows) * fitted).sum(0) / (fitted.sum(0) + _RIDGE)
-        rows = (((values - mean - columns) * fitted).sum(1) / (fitted.sum(1) + _RIDGE))[:, None]
-    return mean + rows + columns
+def _low_rank(rank: int, values: Floats, training: Bools) -> Floats:
+    """Fit `row_factors @ column_factors.T` by alternating ridge regressions, from the top singular vectors."""
+    _, singular_values, right_vectors = np.linalg.svd(values * training, full_matrices=False)
+    column_factors = right_vectors[:rank].T * np.sqrt(singular_values[:rank])
+    for _ in range(_N_ITERATIONS):
+        row_factors = _fit_row_factors(column_factors, values, training)
+        column_factors = _fit_row_factors(row_factors, values.T, training.T)
+    return row_factors @ column_factors.T
 
 
-MODELS: dict[str, Callable[[Floats, Mask], Floats]] = {
+def _fit_row_factors(column_factors: Floats, values: Floats, training: Bools) -> Floats:
+    """Fit one ridge regression for each row, of its training cells on the columns' factors."""
+    weights = training.astype(float)
+    grams = einsum(weights, column_factors, column_factors, "row column, column a, column b -> row a b")
+    ridge = _RIDGE * np.eye(column_factors.shape[1])
+    products = (values * weights) @ column_factors
+    return np.linalg.solve(grams + ridge, products[..., None])[..., 0]
+
+
+def _additive(values: Floats, training: Bools) -> Floats:
+    """Fit `mean + row_effect + column_effect` by alternating ridge regressions."""
+    mean = values[training].mean()
+    row_effects = np.zeros((len(values), 1))
+    for _ in range(_N_ITERATIONS):
+        column_effects = ((values - mean - row_effects) * training).sum(0) / (training.sum(0) + _RIDGE)
+        row_sums = ((values - mean - column_effects) * training).sum(1, keepdims=True)
+        row_effects = row_sums / (training.sum(1, keepdims=True) + _RIDGE)
+    return mean + row_effects + column_effects
+
+
+_MODELS: dict[str, _MatrixModel] = {
     "rank one": partial(_low_rank, 1),
     "rank two": partial(_low_rank, 2),
     "row and column effects": _additive,

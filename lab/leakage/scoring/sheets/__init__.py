@@ -1,0 +1,1 @@
+"""Reads matrices and predictions as users save them from a spreadsheet."""
