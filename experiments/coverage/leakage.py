@@ -10,7 +10,7 @@ import pandas as pd
 from experiments.coverage.simulation import Setting
 from lab.leakage.scoring.agreement import seed_agreement
 from lab.leakage.scoring.matrix import read_matrix
-from lab.leakage.scoring.predictions import PredictorValues
+from lab.leakage.scoring.predictions import PredictedMatrix
 from lab.leakage.scoring.ranking import PredictorRanking
 from lab.leakage.scoring.records import ScoreSettings
 from lab.leakage.scoring.scores import ScoringTask, dev_task, score_by_family, score_pooled
@@ -54,8 +54,8 @@ def scoring(rng, family_sizes, skill, row_spread=0):
     target = matrix.target("shift")
 
     skills = np.linspace(0, skill, 20)
-    predictors = [PredictorValues(f"p{n}", weight * truth + table()) for n, weight in enumerate(skills)]
-    controls = [PredictorValues(f"c{n}", table(), group="control") for n in range(3)]
+    predictors = [PredictedMatrix(f"p{n}", weight * truth + table()) for n, weight in enumerate(skills)]
+    controls = [PredictedMatrix(f"c{n}", table(), group="control") for n in range(3)]
     ranking = PredictorRanking(predictors + controls, target, matrix, "z", ScoreSettings(permutations=1))
     comparison = ranking.compare_with_controls("main")
 

@@ -7,7 +7,7 @@ import pytest
 
 import lab
 from lab.leakage.scoring.matrix import read_matrix
-from lab.leakage.scoring.predictions import PredictorValues
+from lab.leakage.scoring.predictions import PredictedMatrix
 from lab.leakage.scoring.ranking import PredictorRanking
 from lab.leakage.scoring.records import ScoreSettings
 
@@ -76,7 +76,7 @@ def null_champions(world, kind, runs, permutations):
     matrix = read_matrix(world.matrix())
     for seed in range(runs):
         kept = matrix.dev & (world.draws.random(world.shape) > 0.2)
-        predictors = [PredictorValues(str(n), values) for n, values in enumerate(world.structured(kind, 200))]
+        predictors = [PredictedMatrix(str(n), values) for n, values in enumerate(world.structured(kind, 200))]
         settings = ScoreSettings(permutations=permutations, seed=seed)
         ranking = PredictorRanking(predictors, np.where(kept, world.structured(kind), np.nan), matrix, "z", settings)
         yield ranking.select("predictor").summary, ranking

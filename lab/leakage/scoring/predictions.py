@@ -33,7 +33,7 @@ _LONG_TABLE_HEADINGS = {fold(name) for name in ("", "row", "column", "value", *_
 
 
 @dataclass
-class PredictorValues:
+class PredictedMatrix:
     """One predictor's guess at the matrix."""
 
     name: str
@@ -62,7 +62,7 @@ class PredictionSet:
 
     def __init__(self, matrix: Matrix) -> None:
         self.matrix = matrix
-        self.predictors: dict[str, PredictorValues] = {}
+        self.predictors: dict[str, PredictedMatrix] = {}
         # These dicts serve as sets that keep their order.
         self.unknown_names: dict[str, dict[str, None]] = {"row": {}, "column": {}}
         """The rows and columns that the matrix lacks, but that its sealed file might hold."""
@@ -128,20 +128,20 @@ class PredictionSet:
             fields.need("value")
         return row, value_fields
 
-    def _predictor(self, name: str, group: str | None, post_hoc: bool) -> PredictorValues:
+    def _predictor(self, name: str, group: str | None, post_hoc: bool) -> PredictedMatrix:
         """Give the predictor of this name, which is added on its first line."""
         if name not in self.predictors:
             if len(self.predictors) >= min(MAX_PREDICTORS, MAX_VALUES // self.matrix.dev.size):
                 raise InputError(f"scoring takes up to {MAX_PREDICTORS:,} predictors and {MAX_VALUES:,} values")
             self._spellings.check("predictor", name)
-            self.predictors[name] = PredictorValues(name, np.full(self.matrix.shape, np.nan), group, post_hoc)
+            self.predictors[name] = PredictedMatrix(name, np.full(self.matrix.shape, np.nan), group, post_hoc)
             self._cells_read[name] = np.zeros(self.matrix.shape, bool)
         predictor = self.predictors[name]
         if group not in (None, predictor.group) or (post_hoc and not predictor.post_hoc):
             raise InputError(f"{name!r} has another group or post_hoc than on its first line")
         return predictor
 
-    def _set_value(self, predictor: PredictorValues, row: str, column: str, value: float) -> bool:
+    def _set_value(self, predictor: PredictedMatrix, row: str, column: str, value: float) -> bool:
         """Store a prediction, and say whether the matrix has its cell."""
         row_index = self._index("row", row, self.matrix.rows)
         column_index = self._index("column", column, self.matrix.columns)
@@ -183,7 +183,7 @@ def read_predictions(paths: Sequence[str | Path], matrix: Matrix) -> PredictionS
     for name, values in _built_in_controls(matrix).items():
         if name in predictions.predictors:
             raise InputError(f"{name!r} is the name of a built-in control; give the predictor another")
-        predictions.predictors[name] = PredictorValues(name, values, "control")
+        predictions.predictors[name] = PredictedMatrix(name, values, "control")
     return predictions
 
 

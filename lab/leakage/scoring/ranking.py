@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from lab.leakage.scoring.matrix import Matrix
-from lab.leakage.scoring.predictions import PredictorValues
+from lab.leakage.scoring.predictions import PredictedMatrix
 from lab.leakage.scoring.records import ControlComparison, PredictorSelection, ScoreSettings
 from lab.leakage.scoring.statistics.folds import Scale, can_score, family_folds, fold_taus, held_out_scale, standardised
 from lab.leakage.scoring.statistics.intervals import fold_means
@@ -44,7 +44,7 @@ class PredictorRanking:
 
     def __init__(
         self,
-        predictors: Sequence[PredictorValues],
+        predictors: Sequence[PredictedMatrix],
         target: Floats,
         matrix: Matrix,
         scale: Scale,
@@ -151,21 +151,21 @@ class PredictorRanking:
 
 
 def _common_cells(
-    predictors: Sequence[PredictorValues], measured: Bools, families: np.ndarray
-) -> tuple[list[PredictorValues], Bools]:
+    predictors: Sequence[PredictedMatrix], measured: Bools, families: np.ndarray
+) -> tuple[list[PredictedMatrix], Bools]:
     """Choose the predictors to rank, and give the measured cells that all of them cover.
 
     Those with the fewest gaps enter first, and controls last. One that would leave the others too few cells or
     families stays out.
     """
 
-    def entry_order(predictor: PredictorValues) -> tuple[bool, int, str]:
+    def entry_order(predictor: PredictedMatrix) -> tuple[bool, int, str]:
         return predictor.role == "control", np.isnan(predictor.values[measured]).sum(), predictor.name
 
     def needed_families(cells: Bools) -> int:
         return min(len(set(families[cells.any(1)])), MIN_FAMILIES)
 
-    entered: list[PredictorValues] = []
+    entered: list[PredictedMatrix] = []
     common = measured
     min_cells = 0.0
     for predictor in sorted(predictors, key=entry_order):
