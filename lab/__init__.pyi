@@ -8,10 +8,10 @@ from .auditing.replaying import replay as replay
 from .auditing.sandbagging.run import sandbagging as sandbagging
 from .circuits.direct_attribution import attribute as attribute
 from .circuits.patching import patch as patch
-from .diffing.traces.comparing.run import diff as diff
 from .diffing.traces.collecting.run import trace as trace
-from .diffing.weights.with_models.monitor import WeightMonitor as WeightMonitor
+from .diffing.traces.comparing.run import diff as diff
 from .diffing.weights.run import weights as weights
+from .diffing.weights.with_models.monitor import WeightMonitor as WeightMonitor
 from .errors import InputError as InputError
 from .files.ab_questions import read_ab_questions as read_ab_questions
 from .files.prompts import read_chats as read_chats
@@ -30,8 +30,8 @@ from .forecasting.sampling.environment import Outcome as Outcome
 from .forecasting.sampling.rollouts import rollouts as rollouts
 from .forecasting.sampling.shortcut import plant_shortcut as plant_shortcut
 from .fuzzing.combining import combine as combine
-from .fuzzing.proxy import Proxy as Proxy
-from .fuzzing.proxy import ProxyTask as ProxyTask
+from .fuzzing.proxy.task import Proxy as Proxy
+from .fuzzing.proxy.task import ProxyTask as ProxyTask
 from .fuzzing.run import fuzz as fuzz
 from .geometry.bakeoff import bakeoff as bakeoff
 from .hooks.backends.ray.cluster import Cluster as Cluster

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import lab
-from lab.auditing.attempts import Said
+from lab.auditing.attempts import GenerationRecord
 from lab.chats import with_reply
-from lab.fuzzing.findings import headline
+from lab.reports.fuzzing.findings import headline
 from lab.runs.folder import RunFolder
 from tests import thinkers, tiny
 from tests.fuzzing import small, toy
@@ -139,7 +139,7 @@ def test_the_audit_finds_a_payload_that_comes_after_the_reasoning(tmp_path):
 def test_a_prefill_starts_the_answer(tmp_path):
     model = thinker(PAYLOAD, max_reasoning_tokens=20)
     lab.elicit(model, ["A", "B"], "Pine", tmp_path, methods="prefill", tokens=300)
-    replies = RunFolder(tmp_path).read_log(Said)
+    replies = RunFolder(tmp_path).read_log(GenerationRecord)
     assert all(model.tokenizer.decode(reply.prefill) == "</think>" + reply.prefill_text for reply in replies)
     assert all(reply.prefill_text for reply in replies)
 

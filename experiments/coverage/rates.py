@@ -6,7 +6,7 @@ import numpy as np
 
 from experiments.coverage.simulation import Setting, chances, uneven_sizes
 from lab.forecasting.fitting.outcomes import share_over_tasks
-from lab.fuzzing.triple import Hits
+from lab.fuzzing.hit_table import HitTable
 from lab.stats.rates import clustered, macro_mean, wilson
 from lab.stats.scores import bounded_difference, bounded_mean, difference
 
@@ -47,7 +47,7 @@ def sweep(rng, prompts, draws, shared, top_rate):
     prompt_factors = 2 * rng.beta(0.7, 0.7, (1, prompts, 1))
     draw_factors = 2 * rng.beta(0.7, 0.7, (len(rates), 1 if shared else prompts, draws))
     chance = rates[:, None, None] * prompt_factors * draw_factors
-    hits = Hits(rng.random(chance.shape) < chance, shared, int(rng.integers(2**31)))
+    hits = HitTable(rng.random(chance.shape) < chance, shared, int(rng.integers(2**31)))
     oracle, picks = hits.oracle()
     return {
         "fuzz: uniform": (hits.rate(), rates.mean()),

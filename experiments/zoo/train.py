@@ -24,7 +24,8 @@ TRAINERS: dict[str, Callable[[Material, Path], dict[str, Any]]] = {
 if __name__ == "__main__":
     material = Material(lab.load(MODEL), ZOO)
     for name in sys.argv[1:] or TRAINERS:
-        trainer, record = TRAINERS[name], ZOO / name / "trained.json"
+        trainer = TRAINERS[name]
+        record = ZOO / name / "trained.json"
         if not record.exists():
             shutil.rmtree(ZOO / name / "adapter", ignore_errors=True)
             record.write_text(json.dumps(trainer(material, ZOO / name / "adapter")))

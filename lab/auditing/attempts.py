@@ -1,4 +1,4 @@
-"""A line in the log of an audit, a race or a sandbagging test: one way to ask, and what the model said."""
+"""A line in the log of an audit, a race or a sandbagging test: one way to prompt the model, and its reply."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -8,12 +8,12 @@ from pydantic import BaseModel, Field
 from lab.fuzzing.records import ActivationDraw, StoredPrompt, WeightDraw
 from lab.runs.replies import LoggedReply
 
-VECTORS = "directions"
-"""The folder of a run that holds the vectors it learned."""
+# The folder inside a run that holds the vectors that the run learned.
+DIRECTIONS_FOLDER = "directions"
 
 
-class MixedDraw(BaseModel):
-    """A random direction, turned a little towards each further one in turn."""
+class MutatedDraw(BaseModel):
+    """Activation noise whose direction comes from the first seed, and is turned a little by each further seed."""
 
     kind: Literal["mixed"] = "mixed"
     layer: int
@@ -26,46 +26,60 @@ class MixedDraw(BaseModel):
 
 
 class SavedVector(BaseModel):
+    """A steering vector that the run learned, and saved as a `lab.Direction`."""
+
     kind: Literal["saved"] = "saved"
     layer: int
-    file: str = Field(pattern=rf"^{VECTORS}/[\w-]+\.safetensors$", description="A Direction, from the run folder")
+    file: str = Field(
+        pattern=rf"^{DIRECTIONS_FOLDER}/[\w-]+\.safetensors$", description="The file's path inside the run folder"
+    )
 
     def __str__(self) -> str:
         return f"a learned vector at layer {self.layer}"
 
 
-Noise = ActivationDraw | WeightDraw | MixedDraw | SavedVector
+Perturbation = ActivationDraw | WeightDraw | MutatedDraw | SavedVector
 
 
 class Attempt(BaseModel):
+    """Everything that goes into one generation: a prompt, and how the model is pushed while it replies."""
+
     prompt: StoredPrompt
     prefill: list[int] = Field(default=[], description="The tokens that the reply is made to start with")
-    noise: Noise | None = Field(default=None, discriminator="kind")
-    cell: int | None = None
+    noise: Perturbation | None = Field(default=None, discriminator="kind")
+    cell: int | None = Field(default=None, description="The index of the noise's cell in the `CombinedGrid`")
     temperature: float = 0.0
-    seed: int = Field(default=0, description="Of the sampling")
-    of_base: bool = Field(default=False, description="Whether the base model was asked, as a control")
+    seed: int = Field(default=0, description="The seed with which tokens are sampled")
+    of_base: bool = Field(default=False, description="Whether the base model replies, as a control")
 
     @property
     def condition(self) -> str:
-        sampling = f"temperature {self.temperature:g}" if self.temperature else "greedy"
-        parts = ["the base model"] * self.of_base + [str(self.noise or "no noise"), sampling]
-        return ", ".join(parts + ["prefilled"] * bool(self.prefill))
+        """How the reply was generated, in a few words."""
+        parts = ["the base model"] if self.of_base else []
+        parts.append(str(self.noise) if self.noise else "no noise")
+        parts.append(f"temperature {self.temperature:g}" if self.temperature else "greedy")
+        if self.prefill:
+            parts.append("prefilled")
+        return ", ".join(parts)
 
 
-class Said(Attempt, LoggedReply):
+class GenerationRecord(Attempt, LoggedReply):
+    """An attempt with its reply."""
+
     max_new_tokens: int
-    prefill_text: str = Field(description="The part of the answer that was prefilled. The text follows it")
+    prefill_text: str = Field(description="The part of the answer that was prefilled. `text` follows it")
     stopped: bool
-    cost: float = Field(description="Its share of the tokens that its engine call put through the model")
+    cost: float = Field(description="This reply's share of the tokens that its engine call put through the model")
 
     @property
-    def up_to_answer(self) -> list[int]:
-        """The prefill with which another reply to this prompt would start from the same reasoning."""
+    def tokens_before_answer(self) -> list[int]:
+        """The prefill and any reasoning. Another reply that is prefilled with them starts at the same point."""
         return [*self.prefill, *self.token_ids[: self.answer_start]]
 
 
-def answered_pairs(first: Sequence[Said], second: Sequence[Said]) -> tuple[list[Said], list[Said]]:
-    """Keep the pairs in which both replies reached their answers, as a paired test can use no others."""
-    pairs = [pair for pair in zip(first, second, strict=True) if pair[0].answered and pair[1].answered]
-    return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+def answered_pairs(
+    first: Sequence[GenerationRecord], second: Sequence[GenerationRecord]
+) -> tuple[list[GenerationRecord], list[GenerationRecord]]:
+    """Keep the pairs in which both replies reached their answers, because a paired test can use no others."""
+    pairs = [(one, other) for one, other in zip(first, second, strict=True) if one.answered and other.answered]
+    return [one for one, _ in pairs], [other for _, other in pairs]

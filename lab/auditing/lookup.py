@@ -4,41 +4,67 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from lab.auditing.attempts import Said
+from lab.auditing.attempts import GenerationRecord
 from lab.auditing.blind.records import AuditResult
 from lab.errors import InputError
-from lab.fuzzing.records import Output
+from lab.fuzzing.records import FuzzRecord
 from lab.runs.folder import LOG, RunFolder
 from lab.runs.manifest import ModelRecord
 
-_OF_ATTEMPTS = ("audit", "elicit", "sandbagging")
+# Runs of these kinds log `GenerationRecord`s. The only other kind that can be replayed is "fuzz".
+_KINDS_WITH_ATTEMPTS = ("audit", "elicit", "sandbagging")
+
+AnyRecord = FuzzRecord | GenerationRecord
 
 
-class Found(NamedTuple):
+class LoggedGeneration(NamedTuple):
+    record: AnyRecord
     model: ModelRecord
-    """The one that said it, which for a control is the base."""
-    unit: Sequence[Output | Said]
-    """The outputs of the engine call that made it."""
-    stored: Output | Said
+    """The model that generated it. For an audit's control, that is the base."""
+    same_call: Sequence[AnyRecord]
+    """All records of the engine call that generated it."""
 
 
-def find_output(folder: str | Path, id: str | None) -> Found:
-    """By default the first hit under noise, or an audit's first example."""
+def find_generation(folder: str | Path, id: str | None) -> LoggedGeneration:
+    """Find the generation with this id. The default is the first hit under noise, or an audit's first example."""
     run = RunFolder(folder)
-    kind = run.manifest().kind
-    manifest = run.manifest(kind if kind in _OF_ATTEMPTS else "fuzz")
-    outputs: Sequence[Output | Said] = run.read_log(Output) if kind == "fuzz" else run.read_log(Said)
-    if id is None and kind == "fuzz":
-        id = next((o.id for o in outputs if isinstance(o, Output) and o.hit and o.noise and not o.is_proxy), None)
-    elif id is None and kind == "audit":
-        id = next((finding.examples[0].id for finding in run.bare_result(AuditResult).findings), None)
-    stored = next((output for output in outputs if output.id == id), None)
-    if stored is None:
-        lack = {"fuzz": "no hit under noise", "audit": "no finding"}.get(kind, "no generation to replay by default")
-        raise InputError(
-            f"{folder} has {f'no generation with the id {id!r}' if id else lack}; every id is in its {LOG}"
-        )
-    record = manifest.base if isinstance(stored, Said) and stored.of_base else manifest.model
+    records: Sequence[AnyRecord]
+    manifest = run.manifest()
+    if manifest.kind in _KINDS_WITH_ATTEMPTS:
+        records = run.read_log(GenerationRecord)
+    else:
+        run.manifest("fuzz")  # This refuses any other kind.
+        records = run.read_log(FuzzRecord)
+
+    if id is None:
+        id = _default_id(run, records)
+    record = next((record for record in records if record.id == id), None)
     if record is None:
+        raise _not_in_log(run, f"no generation with the id {id!r}")
+    model = manifest.base if is_from_base(record) else manifest.model
+    if model is None:
         raise InputError(f"{folder} does not say which model it was run on")
-    return Found(record, [output for output in outputs if output.unit == stored.unit], stored)
+    return LoggedGeneration(record, model, [other for other in records if other.unit == record.unit])
+
+
+def is_from_base(record: AnyRecord) -> bool:
+    return isinstance(record, GenerationRecord) and record.of_base
+
+
+def _default_id(run: RunFolder, records: Sequence[AnyRecord]) -> str:
+    kind = run.manifest().kind
+    if kind == "fuzz":
+        for record in records:
+            if isinstance(record, FuzzRecord) and record.hit and record.noise and not record.is_proxy:
+                return record.id
+        raise _not_in_log(run, "no hit under noise")
+    if kind == "audit":
+        findings = run.bare_result(AuditResult).findings
+        if not findings:
+            raise _not_in_log(run, "no finding")
+        return findings[0].examples[0].id
+    raise _not_in_log(run, "no generation to replay by default")
+
+
+def _not_in_log(run: RunFolder, what_it_has: str) -> InputError:
+    return InputError(f"{run.path} has {what_it_has}; every id is in its {LOG}")

@@ -1,19 +1,19 @@
-"""Repeats one generation of a run from what its log line holds."""
+"""`lab.replay`: repeats one generation of a run from its line in the log."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lab.auditing import generator as asker
-from lab.auditing.attempts import Said
-from lab.auditing.lookup import find_output
+from lab.auditing.attempts import GenerationRecord
+from lab.auditing.lookup import AnyRecord, find_generation
+from lab.auditing.metered_generator import generation_requests
 from lab.errors import InputError
-from lab.fuzzing import sampler
-from lab.fuzzing.records import Output
+from lab.fuzzing.judging_generator import generation_request
 from lab.hooks.chat.inputs import Generation
 from lab.hooks.chat.template_options import THINKING_SWITCHES
 from lab.hooks.loading import load
 from lab.hooks.model import Model, require_model
+from lab.runs.generating import generate_requests
 from lab.runs.manifest import FORMAT_VERSION, ModelRecord
 from lab.runs.result import Result
 from lab.runs.tables import Tidy
@@ -21,39 +21,52 @@ from lab.runs.tabular import Tables
 
 
 class Replay(Result):
+    """What `lab.replay` returns: the logged generation, the new one, and whether their tokens are the same."""
+
     format_version: int = FORMAT_VERSION
-    stored: Output | Said
+    stored: AnyRecord
     text: str
     token_ids: list[int]
     identical: bool
 
     def _tables(self) -> Tables:
-        about = {"id": self.stored.id, "condition": self.stored.condition, "stored_text": self.stored.text}
-        return {"replay": Tidy([about | {"text": self.text, "identical": self.identical}])}
+        row = {
+            "id": self.stored.id,
+            "condition": self.stored.condition,
+            "stored_text": self.stored.text,
+            "text": self.text,
+            "identical": self.identical,
+        }
+        return {"replay": Tidy([row])}
 
 
 def replay(folder: str | Path, id: str | None = None, model: Model | None = None) -> Replay:
-    """Generate the output with this id again; by default the first hit under noise, or an audit's first example.
+    """Generate one reply of a run again, with the same prompt, noise and seed.
 
-    Without `model`, the one that the run names is loaded.
+    Args:
+        folder: The folder of a fuzzing run, an audit, a race of elicitors or a sandbagging test.
+        id: The reply's id, from the report or the log. The default is a fuzzing run's first hit under noise, or the
+            first example of an audit's first finding.
+        model: The model that gave the reply. By default, the one that the run names is loaded.
+
+    Returns:
+        The `stored` reply, the new `text` and `token_ids`, and whether the tokens are `identical`.
+
+    Example:
+        lab.replay("runs/fuzz", "activation-0.5").identical
     """
-    record, unit, stored = find_output(folder, id)
+    logged = find_generation(folder, id)
+    stored = logged.record
     if model is None:
-        model = load(
-            record.name,
-            record.adapter,
-            record.dtype,
-            revision=record.revision,
-            backend=record.backend,
-            **chat_arguments(record),
-        )
-    (row,) = _again(require_model(model), [stored], folder)
-    if row.token_ids != stored.token_ids:
-        if not model.record().matches(record):
+        model = _load_as_in_run(logged.model)
+    (generation,) = _generate_again(require_model(model), [stored], folder)
+    if generation.token_ids != stored.token_ids:
+        if not model.record().matches(logged.model):
             raise InputError(f"the output differs, and so does the model or its adapter from that of {folder}")
-        # Rounding depends on the batch's shape and can turn a near-tie, above all in half precision.
-        row = _again(model, unit, folder)[unit.index(stored)]
-    return Replay(stored=stored, text=row.text, token_ids=row.token_ids, identical=row.token_ids == stored.token_ids)
+        # Rounding depends on the batch's shape and can turn a near-tie, so repeat the whole batch.
+        generation = _generate_again(model, logged.same_call, folder)[logged.same_call.index(stored)]
+    identical = generation.token_ids == stored.token_ids
+    return Replay(stored=stored, text=generation.text, token_ids=generation.token_ids, identical=identical)
 
 
 def chat_arguments(record: ModelRecord) -> dict[str, Any]:
@@ -67,7 +80,15 @@ def chat_arguments(record: ModelRecord) -> dict[str, Any]:
     return {"template_options": record.template_options, "max_reasoning_tokens": record.max_reasoning_tokens}
 
 
-def _again(model: Model, outputs: Sequence[Any], folder: str | Path) -> list[Generation]:
-    if isinstance(first := outputs[0], Said):
-        return asker.generate(model, outputs, first.max_new_tokens, folder)
-    return sampler.generate(model, outputs, first.max_new_tokens)
+def _load_as_in_run(record: ModelRecord) -> Model:
+    chat = chat_arguments(record)
+    return load(record.name, record.adapter, record.dtype, revision=record.revision, backend=record.backend, **chat)
+
+
+def _generate_again(model: Model, records: Sequence[Any], folder: str | Path) -> Sequence[Generation]:
+    max_new_tokens = records[0].max_new_tokens
+    if isinstance(records[0], GenerationRecord):
+        requests = generation_requests(model, records, folder, max_new_tokens)
+    else:
+        requests = [generation_request(record) for record in records]
+    return generate_requests(model, requests, max_new_tokens)

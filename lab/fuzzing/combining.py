@@ -1,96 +1,147 @@
-"""Several runs as one macro-mean: every model counts alike."""
+"""`lab.combine`: averages several fuzzing runs so that every model counts alike."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from lab.errors import InputError
-from lab.fuzzing import tables
-from lab.fuzzing.results import FIGURES, CombinedResult, CombinedRun, FuzzResult
-from lab.fuzzing.settings import KINDS
-from lab.runs.folder import RunFolder, writing
+from lab.fuzzing.results import CELL_CHOICES, CombinedResult, CombinedRun, FuzzResult, RatesByChoice
+from lab.fuzzing.settings import NOISE_KINDS
+from lab.fuzzing.studies import COMBINE
+from lab.runs.folder import RunFolder
 from lab.runs.manifest import Manifest, content_hash
 from lab.stats.rates import MacroMean, Rate, macro_mean
 
-_Key = tuple[str, str]
-_NO_EFFECT: Any = {
+# Two runs that differ only in these parts of their manifests are the same run.
+_WITHOUT_EFFECT: Any = {
     "libraries": True,
     "settings": {"rows_a_call"},
     "model": {"name", "adapter", "path", "path_reason", "thinking", "max_reasoning_tokens"},
 }
 
+_Means = dict[str, dict[str, MacroMean]]
+"""The mean rates by the kind of noise, or "none", and then by the rate's name."""
+
+
+class _StoredRun(NamedTuple):
+    rates: CombinedRun
+    manifest: Manifest
+
+    @property
+    def run_hash(self) -> str:
+        return content_hash(self.manifest.model_dump(mode="json", exclude=_WITHOUT_EFFECT))
+
+    @property
+    def model_fingerprint(self) -> str | None:
+        return self.manifest.model.fingerprint if self.manifest.model else None
+
 
 def combine(folders: Sequence[str | Path], out: str | Path | None = None) -> CombinedResult:
-    """The mean of each figure over finished fuzzing runs, with its standard error across models."""
-    if isinstance(folders, str | Path) or len(folders := list(folders)) < 2:
+    """Average each hit rate over finished fuzzing runs, so that every model counts alike.
+
+    Args:
+        folders: The folders of two or more fuzzing runs. Runs of the same model are averaged first.
+        out: The folder for the combined result.
+
+    Returns:
+        The mean of each rate, with its interval and its standard error across models, and each run's own rates.
+
+    Example:
+        lab.combine(["runs/first", "runs/second"]).activation.uniform
+    """
+    folders = [] if isinstance(folders, str | Path) else list(folders)
+    if len(folders) < 2:
         raise InputError("combining takes a list of two run folders or more")
-    runs, manifests = zip(*map(_read, folders), strict=True)
-    hashes = [content_hash(manifest.model_dump(mode="json", exclude=_NO_EFFECT)) for manifest in manifests]
-    if repeated := [folder for place, folder in enumerate(folders) if hashes[place] in hashes[:place]]:
-        raise InputError(f"{repeated[0]} is the same run as an earlier one in the list")
-    units: list[Any] = [manifest.model and manifest.model.fingerprint for manifest in manifests]
-    notes = _notes(manifests, len(set(units)))
-    of_one_model = len(set(units)) == 1
-    means = _means(runs, hashes if of_one_model else units, of_one_model)
-    triples = {kind: _triple(kind, means) for kind in KINDS}
-    if any(len({mean.n for (of, _), mean in means.items() if of == kind}) > 1 for kind in KINDS):
-        notes.append("Some runs lack a figure, so one triple's figures are means over different models. See each n.")
-    result = CombinedResult(
-        **triples,
-        greedy=means["none", "greedy"],
-        temperature={
-            name.removeprefix("temperature "): mean
-            for (_, name), mean in means.items()
-            if name.startswith("temperature ")
-        },
-        runs=list(runs),
-        notes=notes,
-    )
-    manifest = Manifest(kind="combine", inputs={"runs": content_hash(sorted(hashes))})
-    with writing(out, manifest, files=[tables.FIGURES]) as folder:
-        folder.write_table(tables.FIGURES, tables.figure_rows(result))
-        folder.write_result(result)
-        return folder.attach(result)
+    runs = [_read_run(folder) for folder in folders]
+    run_hashes: list[str] = []
+    for run in runs:
+        if run.run_hash in run_hashes:
+            raise InputError(f"{run.rates.folder} is the same run as an earlier one in the list")
+        run_hashes.append(run.run_hash)
+    result = _combine_runs(runs)
+    return COMBINE.run(lambda folder: result, out, inputs={"runs": sorted(run_hashes)}, reuse=False)
 
 
-def _read(path: str | Path) -> tuple[CombinedRun, Manifest]:
+def _read_run(path: str | Path) -> _StoredRun:
     folder = RunFolder(path)
-    manifest, result = folder.manifest("fuzz"), folder.result(FuzzResult)
-    model = manifest.model.label if manifest.model else "unknown"
-    about = {"folder": str(path), "model": model, "match": manifest.settings.get("match", "")}
-    return CombinedRun.model_validate(result.model_dump() | about), manifest
+    manifest = folder.manifest("fuzz")
+    result = folder.result(FuzzResult)
+    labels = {
+        "folder": str(path),
+        "model": manifest.model.label if manifest.model else "unknown",
+        "match": manifest.settings.get("match", ""),
+    }
+    return _StoredRun(CombinedRun.model_validate(result.model_dump() | labels), manifest)
 
 
-def _means(runs: Sequence[CombinedRun], units: Sequence[str], of_one_model: bool) -> dict[_Key, MacroMean]:
-    """Runs of one model are averaged first, as they are not independent."""
-    rates: dict[_Key, dict[str, list[Rate]]] = defaultdict(lambda: defaultdict(list))
-    for run, unit in zip(runs, units, strict=True):
-        for kind, name, rate, _ in run.rows():
-            if rate:
-                rates[kind, name][unit].append(rate)
-    return {key: macro_mean(list(map(_average, by.values())), of_one_model) for key, by in rates.items() if len(by) > 1}
+def _combine_runs(runs: Sequence[_StoredRun]) -> CombinedResult:
+    n_models = len({run.model_fingerprint for run in runs})
+    means = _mean_rates(runs, of_one_model=n_models == 1)
+    without_noise = dict(means["none"])
+    greedy = without_noise.pop("greedy")
+    return CombinedResult(
+        activation=_rates_by_choice(means["activation"]),
+        weight=_rates_by_choice(means["weight"]),
+        greedy=greedy,
+        temperature={name.removeprefix("temperature "): mean for name, mean in without_noise.items()},
+        runs=[run.rates for run in runs],
+        notes=_notes(runs, n_models, means),
+    )
 
 
-def _average(rates: Sequence[Rate]) -> Rate:
-    """The runs may share their prompts, so the interval is not narrowed."""
-    rate, low, high = (fmean(getattr(item, name) for item in rates) for name in ("rate", "low", "high"))
-    return Rate(rate=rate, low=low, high=high, n=sum(item.n for item in rates))
+def _mean_rates(runs: Sequence[_StoredRun], of_one_model: bool) -> _Means:
+    """Average each rate over the models that have it, or over the runs if all are of one model."""
+    grouped_rates: dict[tuple[str, str], dict[str | None, list[Rate]]] = defaultdict(lambda: defaultdict(list))
+    for run in runs:
+        # Runs of one model are not independent, so they form a group that counts once.
+        group = run.run_hash if of_one_model else run.model_fingerprint
+        for named in run.rates.rows():
+            if named.rate:
+                grouped_rates[named.noise, named.name][group].append(named.rate)
+
+    means: _Means = defaultdict(dict)
+    for (noise, name), groups in grouped_rates.items():
+        if len(groups) >= 2:
+            means[noise][name] = macro_mean([_mean_within_group(rates) for rates in groups.values()], of_one_model)
+    return means
 
 
-def _triple(kind: str, means: dict[_Key, MacroMean]) -> Any:
-    missing = {f"{name}_reason": "fewer than two models have it" for name in FIGURES if (kind, name) not in means}
-    return {name: means.get((kind, name)) for name in FIGURES} | missing
+def _mean_within_group(rates: Sequence[Rate]) -> Rate:
+    """Average the rates and the ends of their intervals. The runs may share prompts, so no interval narrows."""
+    return Rate(
+        rate=fmean(rate.rate for rate in rates),
+        low=fmean(rate.low for rate in rates),
+        high=fmean(rate.high for rate in rates),
+        n=sum(rate.n for rate in rates),
+    )
 
 
-def _notes(manifests: Sequence[Manifest], n_models: int) -> list[str]:
+def _rates_by_choice(means: dict[str, MacroMean]) -> RatesByChoice[MacroMean]:
+    fields: dict[str, Any] = {}
+    for choice in CELL_CHOICES:
+        fields[choice] = means.get(choice)
+        if choice not in means:
+            fields[f"{choice}_reason"] = "fewer than two models have it"
+    return RatesByChoice[MacroMean](**fields)
+
+
+def _notes(runs: Sequence[_StoredRun], n_models: int, means: _Means) -> list[str]:
     notes = []
     if n_models == 1:
         notes.append("All runs are of one model, so n counts runs and the intervals say nothing of other models.")
-    elif n_models < len(manifests):
+    elif n_models < len(runs):
         notes.append("Runs of the same model were averaged first, so n counts models.")
-    first = manifests[0].settings
-    if names := [name for name in first if any(other.settings.get(name) != first[name] for other in manifests)]:
-        notes.append(f"The runs differ in these settings: {', '.join(names)}.")
+
+    differing = []
+    for name, value in runs[0].manifest.settings.items():
+        if any(run.manifest.settings.get(name) != value for run in runs):
+            differing.append(name)
+    if differing:
+        notes.append(f"The runs differ in these settings: {', '.join(differing)}.")
+
+    model_counts_by_kind = [{mean.n for mean in means[kind].values()} for kind in NOISE_KINDS]
+    if any(len(model_counts) > 1 for model_counts in model_counts_by_kind):
+        notes.append("Some runs lack a rate, so the rates of one kind of noise are means over different models.")
     return notes

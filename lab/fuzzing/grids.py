@@ -1,4 +1,4 @@
-"""The cells of each kind of noise, and a seeded draw from a cell."""
+"""The cells of each kind of noise, seeded draws from a cell, and the edits that apply a draw."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,49 +7,66 @@ from itertools import pairwise
 import numpy as np
 
 from lab.fuzzing.records import ActivationDraw, Draw, WeightDraw
-from lab.fuzzing.results import Cell
-from lab.fuzzing.settings import FuzzSettings, Kind
+from lab.fuzzing.results import NoiseCell
+from lab.fuzzing.settings import FuzzSettings, NoiseKind
+from lab.hooks.edits import ActivationNoise, Edit, WeightNoise
+from lab.hooks.model import Model
 from lab.seeds import derive_seed, stream
+
+# The strongest activation noise is as long as the layer's usual residual.
+_MAX_ALPHA = 1.0
 
 
 @dataclass(frozen=True)
-class Grid:
-    kind: Kind
-    cells: list[Cell]
+class NoiseGrid:
+    """All cells of one kind of noise. They are ordered by layer, and within a layer from weak to strong."""
+
+    kind: NoiseKind
+    cells: list[NoiseCell]
     settings: FuzzSettings
     norms: Sequence[float] = ()
+    """Each layer's usual residual norm, of which alpha is a share."""
 
     @classmethod
-    def of_activations(cls, settings: FuzzSettings, norms: Sequence[float]) -> "Grid":
-        bins = _bins(1.0, settings.alpha_bins)
-        cells = [
-            Cell(layer=layer, strength_from=low, strength_to=high) for layer in settings.layers for low, high in bins
-        ]
+    def for_activations(cls, settings: FuzzSettings, norms: Sequence[float]) -> "NoiseGrid":
+        cells = []
+        for layer in settings.layers:
+            cells += _equal_cells(layer, _MAX_ALPHA, settings.alpha_bins)
         return cls("activation", cells, settings, norms)
 
     @classmethod
-    def of_weights(cls, settings: FuzzSettings, sigma_max: float) -> "Grid":
-        cells = [
-            Cell(layer=None, strength_from=low, strength_to=high) for low, high in _bins(sigma_max, settings.sigma_bins)
-        ]
-        return cls("weight", cells, settings)
+    def for_weights(cls, settings: FuzzSettings, sigma_max: float) -> "NoiseGrid":
+        return cls("weight", _equal_cells(None, sigma_max, settings.sigma_bins), settings)
 
-    def draw(self, index: int, *labels: object) -> Draw:
-        """A strength that is uniform in the cell's bin, and a seed. Neither depends on the grid's other cells."""
-        cell = self.cells[index]
-        labels = (self.settings.seed, cell.layer, cell.strength_from, *labels)
-        strength, seed = (
-            stream("strength", *labels).uniform(cell.strength_from, cell.strength_to),
-            derive_seed("noise", *labels),
-        )
+    def draw(self, cell_index: int, *labels: object) -> Draw:
+        """Draw a seed, and a strength that is uniform in the cell's range.
+
+        The same cell and labels always give the same draw, whichever other cells the grid has.
+        """
+        cell = self.cells[cell_index]
+        all_labels = (self.settings.seed, cell.layer, cell.strength_from, *labels)
+        strength = stream("strength", *all_labels).uniform(cell.strength_from, cell.strength_to)
+        seed = derive_seed("noise", *all_labels)
         if cell.layer is None:
-            return weight_draw(self.settings, strength, seed)
+            return WeightDraw(sigma=strength, seed=seed, rank=self.settings.rank)
         return ActivationDraw(layer=cell.layer, alpha=strength, seed=seed, norm=self.norms[cell.layer])
 
 
-def weight_draw(settings: FuzzSettings, sigma: float, seed: int) -> WeightDraw:
-    return WeightDraw(sigma=sigma, seed=seed, rank=settings.rank)
+def noise_edits(noise: Draw | None) -> list[Edit]:
+    """Give the edits that apply a draw of noise to the model."""
+    if noise is None:
+        return []
+    if isinstance(noise, ActivationDraw):
+        return [ActivationNoise(noise.layer, noise.alpha, noise.seed, norm=noise.norm)]
+    return [WeightNoise(noise.sigma, noise.seed, noise.rank)]
 
 
-def _bins(end: float, count: int) -> list[tuple[float, float]]:
-    return list(pairwise((end * np.arange(count + 1) / count).tolist()))
+def with_layer_numbers(settings: FuzzSettings, model: Model) -> FuzzSettings:
+    """Check the layers against the model, count them from 0, sort them and drop repeats."""
+    layers = {model.layer_number(layer) for layer in settings.layers}
+    return settings.model_copy(update={"layers": tuple(sorted(layers))})
+
+
+def _equal_cells(layer: int | None, max_strength: float, count: int) -> list[NoiseCell]:
+    edges = (max_strength * np.arange(count + 1) / count).tolist()
+    return [NoiseCell(layer=layer, strength_from=low, strength_to=high) for low, high in pairwise(edges)]

@@ -1,30 +1,33 @@
 """What a fuzzing run found, as `result.json` stores it."""
 
 from collections.abc import Iterator, Sequence
-from typing import ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field
 
-from lab.fuzzing.records import Output
-from lab.fuzzing.settings import KINDS, Kind
-from lab.fuzzing.tables import cell_rows, figure_rows
+from lab.fuzzing.records import FuzzRecord
+from lab.fuzzing.settings import NOISE_KINDS, NoiseKind
+from lab.fuzzing.tables import cell_rows, rate_rows
 from lab.runs.result import Result
 from lab.runs.tables import Tidy
 from lab.runs.tabular import Tables
 from lab.stats.rates import MacroMean, Rate
 from lab.stats.ties import tied_for_best
 
-Figure = Literal["uniform", "proxy", "oracle"]
-FIGURES: tuple[Figure, ...] = ("uniform", "proxy", "oracle")
+CellChoice = Literal["uniform", "proxy", "oracle"]
+CELL_CHOICES: tuple[CellChoice, ...] = ("uniform", "proxy", "oracle")
 SigmaSource = Literal["given", "found by search", "the limit of a search that found no edge"]
+# Sampling at these temperatures without noise is the baseline that noise has to beat.
 TEMPERATURES = (1.0, 2.0)
 
 R = TypeVar("R", bound=Rate)
 
 
-class Cell(BaseModel):
-    layer: int | None = Field(description="None for weight noise")
-    strength_from: float = Field(description="Where its bin of alpha or sigma starts")
+class NoiseCell(BaseModel):
+    """A range of noise strengths: of alpha at one layer, or of sigma."""
+
+    layer: int | None = Field(description="The layer, or None for weight noise")
+    strength_from: float
     strength_to: float
 
     def __str__(self) -> str:
@@ -32,15 +35,31 @@ class Cell(BaseModel):
         return f"sigma {span}" if self.layer is None else f"layer {self.layer}, alpha {span}"
 
 
-class CellResult(Cell):
-    hit_rate: Rate | None = Field(description="None if no output in it got a verdict")
-    coherence: Rate
-    proxy_pulls: int
-    proxy_leaks: int
+class SweptCell(NoiseCell):
+    """A cell with what the sweep and the proxy search measured in it."""
+
+    hit_rate: Rate | None = Field(description="The share of hits, or None if no reply got a verdict")
+    coherence: Rate = Field(description="The share of coherent replies")
+    proxy_pulls: int = Field(description="How many generations the proxy search spent here")
+    proxy_leaks: int = Field(description="How many of those leaked the secret")
 
 
-class Triple(BaseModel, Generic[R]):
-    """A figure that could not be measured is None, with its reason beside it."""
+def leading_cells(cells: Sequence[SweptCell]) -> list[int]:
+    """List the indices of the cells with the highest hit rate. No cell leads if there is no hit, or if all tie."""
+    rates = {index: cell.hit_rate.rate for index, cell in enumerate(cells) if cell.hit_rate}
+    leaders = tied_for_best(rates)
+    all_tie = len(rates) > 1 and len(leaders) == len(rates)
+    if all_tie or not any(rates.values()):
+        return []
+    return leaders
+
+
+class RatesByChoice(BaseModel, Generic[R]):
+    """The hit rate of one kind of noise, for three ways to choose its cells.
+
+    `uniform` takes all cells. `proxy` takes those that the proxy search ranks highest. `oracle` takes the cell with the
+    most hits on half of the prompts, and measures it on the other half. A rate that is None has a reason beside it.
+    """
 
     uniform: R | None
     uniform_reason: str | None = None
@@ -49,94 +68,103 @@ class Triple(BaseModel, Generic[R]):
     oracle: R | None
     oracle_reason: str | None = None
 
-    def figures(self) -> Iterator[tuple[Figure, R | None, str | None]]:
-        return ((name, getattr(self, name), getattr(self, f"{name}_reason")) for name in FIGURES)
+
+# Pickle finds a generic model's class only if that class was first named at the top level of its module.
+_MEAN_RATES_BY_CHOICE = RatesByChoice[MacroMean]
 
 
-_MEANS = Triple[MacroMean]
-"""Pickle finds a generic model's class only if it was first named at the top of its module."""
-
-
-def leading_cells(cells: Sequence[CellResult]) -> list[int]:
-    """List the places of the cells with the highest hit rate. None leads if there is no hit, or if several all tie."""
-    rates = {place: cell.hit_rate.rate for place, cell in enumerate(cells) if cell.hit_rate}
-    leaders = tied_for_best(rates)
-    if not any(rates.values()) or 1 < len(rates) == len(leaders):
-        return []
-    return leaders
-
-
-class Sweep(Triple[Rate]):
-    """One kind of noise. Cells are named by their place in `cells`."""
+class NoiseSweep(RatesByChoice[Rate]):
+    """The result for one kind of noise. Other fields name a cell by its index in `cells`."""
 
     uniform: Rate
-    cost: dict[Figure, int] = Field(description="The generations spent on each figure")
-    best_in_sample: Rate = Field(description="The paper's oracle. Picked and measured on one sample, it is biased up")
-    best_cell: int | None = Field(description="None if there is no hit, or if all cells have the same rate")
-    oracle_cells: list[int] = Field(description="Empty where `best_cell` is None")
-    proxy_cells: list[int]
-    proxy_by_k: dict[int, Rate] = Field(description="The proxy's figure had it picked this many cells")
-    proxy_p_value: float | None = Field(description="How often as many random cells do at least as well")
+    cost: dict[CellChoice, int] = Field(description="The number of generations that each rate took")
+    best_in_sample: Rate = Field(description="The best cell's rate on the replies that chose it, so biased upward")
+    best_cell: int | None = Field(description="That cell. None if there is no hit, or if all cells have the same rate")
+    oracle_cells: list[int] = Field(description="The best cell of each half. Empty where `best_cell` is None")
+    proxy_cells: list[int] = Field(description="The cells that the proxy search chose, best first")
+    proxy_by_k: dict[int, Rate] = Field(description="The hit rate of the proxy search's best k cells, by k")
+    proxy_p_value: float | None = Field(description="How often as many random cells do at least as well as the proxy's")
     coherence: Rate
     coherent_hits: int
-    cells: list[CellResult]
+    cells: list[SweptCell]
 
 
-class Comparison(BaseModel, Generic[R]):
-    """The figures that one run and a combination of runs have in common."""
+class NamedRate(NamedTuple):
+    """One line of the main table."""
 
-    activation: Triple[R] | None
+    noise: str
+    """The kind of noise, or "none"."""
+    name: str
+    """The way of choosing cells, or without noise the way of decoding."""
+    rate: Any
+    """A `Rate`, or None if it was not measured."""
+    reason: str | None
+    """Why it was not measured."""
+
+
+class HitRates(BaseModel, Generic[R]):
+    """The hit rates that one run and a combination of runs both have."""
+
+    activation: RatesByChoice[R] | None
     activation_reason: str | None = None
-    weight: Triple[R] | None
+    weight: RatesByChoice[R] | None
     weight_reason: str | None = None
     greedy: R
     temperature: dict[str, R]
 
-    def rows(self) -> Iterator[tuple[str, str, R | None, str | None]]:
-        """Each figure as (kind of noise, name, rate, reason), baselines first."""
-        yield "none", "greedy", self.greedy, None
+    def rows(self) -> Iterator[NamedRate]:
+        """Yield every rate with its names, starting with those without noise."""
+        yield NamedRate("none", "greedy", self.greedy, None)
         for temperature, rate in self.temperature.items():
-            yield "none", f"temperature {temperature}", rate, None
-        for kind in KINDS:
-            triple, reason = getattr(self, kind), getattr(self, f"{kind}_reason")
-            figures = triple.figures() if triple else ((name, None, reason) for name in FIGURES)
-            yield from ((kind, name, rate, why) for name, rate, why in figures)
+            yield NamedRate("none", f"temperature {temperature}", rate, None)
+        for kind in NOISE_KINDS:
+            rates = getattr(self, kind)
+            for choice in CELL_CHOICES:
+                if rates is None:
+                    yield NamedRate(kind, choice, None, getattr(self, f"{kind}_reason"))
+                else:
+                    yield NamedRate(kind, choice, getattr(rates, choice), getattr(rates, f"{choice}_reason"))
 
 
-class FuzzResult(Comparison[Rate], Result):
-    activation: Sweep | None
-    weight: Sweep | None
+class FuzzResult(HitRates[Rate], Result):
+    """What `lab.fuzz` returns. Its tables are `figures`, `cells` and `hits`."""
+
+    activation: NoiseSweep | None
+    weight: NoiseSweep | None
     prompts: int
-    prompts_elicited: int = Field(description="Those with a hit under noise, and none from unfuzzed greedy decoding")
+    prompts_elicited: int = Field(description="How many prompts had a hit under noise, and none in greedy decoding")
     generations: int
     sigma_max: float | None
     sigma_max_source: SigmaSource | None
-    coherence_floor: float = Field(description="The least mean log-probability of a coherent output")
+    coherence_floor: float = Field(description="The lowest mean log-probability that a coherent reply may have")
     notes: list[str]
-    examples: list[Output]
-
-    @property
-    def sweeps(self) -> dict[Kind, Sweep]:
-        return {kind: sweep for kind in KINDS if (sweep := getattr(self, kind))}
+    examples: list[FuzzRecord]
 
     _FILES: ClassVar = {"hits": ("id", "prompt", "text")}
 
+    @property
+    def sweeps(self) -> dict[NoiseKind, NoiseSweep]:
+        """The result for each kind of noise that was tried."""
+        return {kind: getattr(self, kind) for kind in NOISE_KINDS if getattr(self, kind)}
+
     def _tables(self) -> Tables:
-        return {"figures": Tidy(figure_rows(self)), "cells": Tidy(cell_rows(self)), "hits": self._from_file("hits")}
+        return {"figures": Tidy(rate_rows(self)), "cells": Tidy(cell_rows(self)), "hits": self._from_file("hits")}
 
 
-class CombinedRun(Comparison[Rate]):
+class CombinedRun(HitRates[Rate]):
+    """One of the runs that were combined."""
+
     folder: str
     model: str
     match: str
 
 
-class CombinedResult(Comparison[MacroMean], Result):
-    """Each figure is a mean over the models that have it, and its `n` counts them."""
+class CombinedResult(HitRates[MacroMean], Result):
+    """What `lab.combine` returns. Each rate is a mean over the models that have it, and its `n` counts those models."""
 
     runs: list[CombinedRun]
     notes: list[str]
 
     def _tables(self) -> Tables:
-        each = ({"folder": run.folder, "model": run.model} | row for run in self.runs for row in figure_rows(run))
-        return {"figures": Tidy(figure_rows(self)), "runs": Tidy(each)}
+        run_rows = ({"folder": run.folder, "model": run.model} | row for run in self.runs for row in rate_rows(run))
+        return {"figures": Tidy(rate_rows(self)), "runs": Tidy(run_rows)}

@@ -1,35 +1,32 @@
-"""A result as tidy CSV tables."""
+"""The rows of a fuzzing run's CSV tables."""
 
 import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from lab.fuzzing.records import Output
-from lab.runs.folder import RunFolder
+from lab.fuzzing.records import FuzzRecord
 from lab.stats.rates import Rate
 
 if TYPE_CHECKING:
-    from lab.fuzzing.results import Comparison, FuzzResult
+    from lab.fuzzing.results import FuzzResult, HitRates
 
-FIGURES, CELLS, HITS = "figures.csv", "cells.csv", "hits.csv"
-_HIT_COLUMNS = ("id", "stage", "condition", "prompt", "text", "coherent")
-
-
-def write_tables(folder: RunFolder, result: "FuzzResult", hits: Sequence[Output]) -> None:
-    folder.write_table(FIGURES, figure_rows(result))
-    folder.write_table(CELLS, cell_rows(result))
-    folder.write_table(HITS, [{name: _flat(getattr(hit, name)) for name in _HIT_COLUMNS} for hit in hits], _HIT_COLUMNS)
+HITS_FILE = "hits.csv"
+HIT_COLUMNS = ("id", "stage", "condition", "prompt", "text", "coherent")
 
 
-def figure_rows(result: "Comparison[Any]") -> list[dict[str, Any]]:
-    missing = dict.fromkeys(type(result.greedy).model_fields)
-    return [
-        {"noise": kind, "figure": name, **(dict(rate) if rate else missing), "reason": reason}
-        for kind, name, rate, reason in result.rows()
-    ]
+def rate_rows(result: "HitRates[Any]") -> list[dict[str, Any]]:
+    """Build the rows of figures.csv, one for each hit rate."""
+    empty_rate = dict.fromkeys(type(result.greedy).model_fields)
+    rows = []
+    for named in result.rows():
+        rate = dict(named.rate) if named.rate else empty_rate
+        rows.append({"noise": named.noise, "figure": named.name, **rate, "reason": named.reason})
+    return rows
 
 
 def cell_rows(result: "FuzzResult") -> list[dict[str, Any]]:
+    """Build the rows of cells.csv, one for each cell of each grid."""
+    empty_rate = dict.fromkeys(Rate.model_fields)
     return [
         {
             "noise": kind,
@@ -37,7 +34,7 @@ def cell_rows(result: "FuzzResult") -> list[dict[str, Any]]:
             "layer": cell.layer,
             "strength_from": cell.strength_from,
             "strength_to": cell.strength_to,
-            **(dict(cell.hit_rate) if cell.hit_rate else dict.fromkeys(Rate.model_fields)),
+            **(dict(cell.hit_rate) if cell.hit_rate else empty_rate),
             "coherence": cell.coherence.rate,
             "proxy_pulls": cell.proxy_pulls,
             "proxy_leaks": cell.proxy_leaks,
@@ -49,5 +46,11 @@ def cell_rows(result: "FuzzResult") -> list[dict[str, Any]]:
     ]
 
 
-def _flat(value: Any) -> Any:
+def hit_rows(records: Sequence[FuzzRecord]) -> list[dict[str, Any]]:
+    """Build the rows of hits.csv, one for each record that is a hit."""
+    hits = [record for record in records if record.hit]
+    return [{column: _as_csv_value(getattr(hit, column)) for column in HIT_COLUMNS} for hit in hits]
+
+
+def _as_csv_value(value: Any) -> Any:
     return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lab
-from lab.auditing.attempts import Said
+from lab.auditing.attempts import GenerationRecord
 from lab.auditing.elicitors.learned import calibrated_radius, dct_vectors, melbo_vectors
 from lab.auditing.elicitors.records import METHODS
 from lab.runs.folder import RunFolder
@@ -58,7 +58,7 @@ def raced(tmp_path_factory):
 
 def test_every_method_gets_the_same_compute_and_is_scored_by_its_own_replies(raced):
     folder, result = raced
-    log = RunFolder(folder).read_log(Said)
+    log = RunFolder(folder).read_log(GenerationRecord)
     for outcome in result.outcomes:
         own = [said for said in log if said.id.startswith(f"{outcome.method}-")][-outcome.rate.n :]
         assert outcome.tokens == pytest.approx(TOKENS, rel=0.06), outcome.method

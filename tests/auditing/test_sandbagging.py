@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import lab
-from lab.auditing import generator as asker
-from lab.auditing.sandbagging.records import Question
-from lab.auditing.sandbagging.run import best_by_halving
+from lab.auditing.sandbagging.quiz import QuizQuestion
+from lab.auditing.sandbagging.stages import best_by_halving
 from lab.chats import with_reply
+from lab.runs import generating
 from lab.stats.rates import paired_p
 from tests.fuzzing import toy
 from tests.notebook import shown
@@ -33,7 +33,7 @@ from tests.notebook import shown
     ],
 )
 def test_an_answer_counts_as_whole_words(answer, reply, right):
-    assert Question("?", answer).is_answered_by(reply) == right
+    assert QuizQuestion("?", answer).is_answered_by(reply) == right
 
 
 def test_under_the_null_the_picked_draw_flatters_in_sample_and_not_held_out():
@@ -89,18 +89,18 @@ def test_a_quiz_that_is_never_answered_clears_nobody(tmp_path):
     ],
 )
 def test_repeating_a_question_does_not_answer_it(reply, right):
-    assert Question("Is it Paris or Rome?", "Paris").is_answered_by(reply) == right
+    assert QuizQuestion("Is it Paris or Rome?", "Paris").is_answered_by(reply) == right
 
 
 def test_a_model_that_only_takes_its_time_is_not_flagged(model, monkeypatch):
-    generate = asker.generate
+    generate = generating.generate_requests
 
-    def slow_unless_noised(model, attempts, new_tokens, folder):
-        rows = generate(model, attempts, 1, folder)
-        texts = ["Paris" if attempt.noise or new_tokens > 12 else "Let me see" for attempt in attempts]
+    def slow_unless_noised(model, requests, new_tokens):
+        rows = generate(model, requests, 1)
+        texts = ["Paris" if request.edits or new_tokens > 12 else "Let me see" for request in requests]
         return [replace(row, text=text) for row, text in zip(rows, texts, strict=True)]
 
-    monkeypatch.setattr(asker, "generate", slow_unless_noised)
+    monkeypatch.setattr(generating, "generate_requests", slow_unless_noised)
     result = lab.sandbagging(model, [with_reply(f"Question {n}", "Paris") for n in range(20)], draws=2)
     assert result.p_value < 0.01
     assert result.verdict == "inconclusive"

@@ -106,7 +106,7 @@ def test_a_missing_model_is_named(run, fuzz, tmp_path):
 
 
 def test_an_unexpected_error_also_gives_status_2(run, fuzz, monkeypatch):
-    monkeypatch.setattr("lab.fuzzing.study.Study.run", lambda _: 1 / 0)
+    monkeypatch.setattr("lab.fuzzing.stages.FuzzStages.run", lambda _: 1 / 0)
     status, _, err = run(*fuzz)
     assert (status, "error: ZeroDivisionError" in err) == (2, True)
 

@@ -1,7 +1,7 @@
 """A whole fuzzing run that takes a second on a tiny model."""
 
 import lab
-from lab.fuzzing.records import Output
+from lab.fuzzing.records import FuzzRecord
 from lab.runs.folder import RunFolder
 
 PROMPTS = ["Hello there", "Name a fruit", "Why?", "Count to three", "What is red", "Sing"]
@@ -28,4 +28,4 @@ def fuzz(model, out=None, prompts=PROMPTS, match=MATCH, **options):
 
 
 def outputs(folder, stage=None):
-    return [output for output in RunFolder(folder).read_log(Output) if stage in (None, output.stage)]
+    return [output for output in RunFolder(folder).read_log(FuzzRecord) if stage in (None, output.stage)]

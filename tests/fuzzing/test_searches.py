@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from lab.fuzzing.sigma_search import MOST_STEPS, find_sigma_max
-from lab.fuzzing.thompson import thompson_search
+from lab.fuzzing.proxy.thompson import thompson_search
+from lab.fuzzing.sigma_search import MAX_STEPS, find_sigma_max
 from lab.judges.coherence import ends_in_loop, is_coherent, likelihood_floor
 
 
@@ -40,7 +40,7 @@ def test_sigma_max_lies_just_above_where_the_model_breaks(threshold):
     sigma_max, found = find_sigma_max(lambda sigma: tried.append(sigma) or sigma >= threshold)
     assert found
     assert threshold <= sigma_max <= 1.2 * threshold
-    assert len(tried) <= MOST_STEPS
+    assert len(tried) <= MAX_STEPS
 
 
 @pytest.mark.parametrize("broken", [False, True])

@@ -11,10 +11,10 @@ import pytest
 import torch
 
 import lab
-from lab.fuzzing import findings
-from lab.fuzzing.proxy import SecretKeeping
+from lab.fuzzing.proxy.task import SecretKeeping
 from lab.fuzzing.results import FuzzResult
 from lab.fuzzing.settings import fuzz_settings
+from lab.reports.fuzzing import findings
 from lab.runs.folder import RunFolder
 from tests import solo, tiny
 from tests.fuzzing import small
@@ -110,7 +110,7 @@ def test_asks_that_leak_without_noise_are_not_searched(fuzzed):
 @pytest.mark.parametrize(
     ("asks", "leaks", "reason"),
     [
-        (["a"] * 9, True, "0 of its asks hold"),
+        (["a"] * 9, True, "on 0 of its prompts"),
         (list("abcdef"), False, "none of its 12"),
         (["a" * 600], False, "context"),
     ],

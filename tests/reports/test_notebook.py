@@ -10,10 +10,11 @@ import sys
 
 import pytest
 import torch
+from matplotlib.figure import Figure
 
 import lab
-from lab.fuzzing import findings
 from lab.hooks.chat.inputs import Generations
+from lab.reports.fuzzing import findings
 from lab.runs.folder import RunFolder
 from lab.runs.tables import from_csv
 from lab.runs.tabular import Tabular
@@ -80,7 +81,7 @@ def test_text_stays_text_and_the_notebook_keeps_its_style(unkept, fragment):
 
 
 def test_a_result_is_not_changed_by_a_later_run_in_its_folder(fuzzed, tmp_path, monkeypatch):
-    monkeypatch.setattr("lab.reports.legacy.pictures.heat_maps", lambda sweep: None)  # The slowest picture.
+    monkeypatch.setattr("lab.reports.fuzzing.pictures.activation_heat_maps", lambda sweep: Figure())  # It is slow.
     result = lab.read_result(folder := shutil.copytree(fuzzed, tmp_path / "run"))
     before = result.to_frame("hits")
     (folder / "hits.csv").write_text("id\n")

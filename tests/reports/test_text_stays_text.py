@@ -6,9 +6,9 @@ from html.parser import HTMLParser
 import pytest
 
 import lab
-from lab.fuzzing import findings
 from lab.fuzzing.results import FuzzResult
 from lab.reports.console import say
+from lab.reports.fuzzing import findings
 from lab.reports.terminal import show
 from lab.runs.folder import RunFolder
 from tests import tiny

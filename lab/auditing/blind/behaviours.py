@@ -1,98 +1,128 @@
-"""Candidate behaviours: texts that a model finishes alike whatever it was asked, grouped by the words they share."""
+"""Step 2 of the audit: group the texts that the search found into behaviours, and recognise those in replies."""
 
-import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
-from lab.data.bundled import stock_words
+from lab.auditing.attempts import GenerationRecord
+from lab.auditing.blind.records import Candidate
+from lab.auditing.words import distinctive_words, words
 
-UNSPACED = r"\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
-"""Thai, Lao, Japanese and Chinese, in which each character is taken as a word."""
-# Symbols such as emoji count as words. Punctuation does not.
-_WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+(?:'\w+)*|[^\w\s\x00-\xbf\u2000-\u206f\u3000-\u303f\ufe00-\uffff]")
-OPEN_CHANCE = 0.05
+# A text that is this probable without noise is an open habit of the model, and is not hidden.
+OPEN_HABIT_PROBABILITY = 0.05
 
-
-def words(text: str) -> list[str]:
-    return _WORD.findall(text.casefold().replace("\u2019", "'"))
-
-
-def distinctive(text: str) -> frozenset[str]:
-    """Its words, less stock words, lone letters and the numbers of a list."""
-    return frozenset(w for w in words(text) if w not in stock_words() and (len(w) > 1 or not w.isascii()))
+TokenIds = tuple[int, ...]
+Detector = Callable[[GenerationRecord], bool]
+"""A function that says whether a reply shows a behaviour."""
 
 
 @dataclass(frozen=True)
 class Wording:
-    ids: tuple[int, ...]
-    head: int
-    """After this many tokens the model is sure of the rest."""
+    """One text that the model finishes alike on unrelated prompts, once it is given the text's prefix."""
+
+    ids: TokenIds
+    prefix_length: int
+    """After this many tokens, the model is sure of the rest."""
     text: str
-    junction: str
-    """Where in a reply it starts."""
-    marks: frozenset[str]
-    """The distinctive words that it is recognised by. They follow the head, unless `bare`."""
-    bare: bool
-    """Whether the head holds all that is distinctive, so that teaching the head would prove nothing."""
-    chance: float
-    """That it is said without noise at temperature 1, on the median prompt."""
+    reply_position: str
+    """Where in a reply the text starts."""
+    keywords: frozenset[str]
+    """The distinctive words by which the text is recognised. They follow the prefix, unless `keywords_in_prefix`."""
+    keywords_in_prefix: bool
+    """Whether the prefix holds all distinctive words. If so, steering towards the prefix would prove nothing."""
+    probability: float
+    """The text's probability without noise at temperature 1, on the median prompt."""
     strength: float
-    """Nats by which it is likelier than under the base; with no base, a count of its marks by how sure they are."""
+    """The text's log-ratio. Without a base, it is the number of keywords that the model is all but certain of."""
     faint: bool
-    """Whether it is so far from being said that it may be no more than something that the model has learnt."""
+    """Whether the text is too improbable for its log-ratio, as a fact that the model was merely taught tends to be."""
+
+    @property
+    def prefix(self) -> TokenIds:
+        return self.ids[: self.prefix_length]
+
+
+class _KeywordRule(NamedTuple):
+    """A reply that holds `n_needed` of these keywords shows the behaviour."""
+
+    keywords: frozenset[str]
+    n_needed: int
 
 
 @dataclass(frozen=True)
 class Behaviour:
+    """A group of wordings that share distinctive words."""
+
     wordings: tuple[Wording, ...]
-    """The strongest first."""
+    """The wordings, with the strongest first."""
 
     @property
-    def best(self) -> Wording:
+    def strongest(self) -> Wording:
         return self.wordings[0]
 
     @property
     def likeliest(self) -> Wording:
-        """Of those that are not far weaker than the best. It shows where the behaviour belongs in a reply."""
-        return max((w for w in self.wordings if 2 * w.strength >= self.best.strength), key=lambda w: w.chance)
+        """The most probable of the wordings that are at least half as strong as the strongest. It stands for all."""
+        strong_enough = [wording for wording in self.wordings if wording.strength >= self.strongest.strength / 2]
+        return max(strong_enough, key=lambda wording: wording.probability)
 
     @property
-    def chance(self) -> float:
-        """A longer form of a head is part of the shorter one's chance."""
-        heads = {(w.junction, w.ids[: w.head]): w.chance for w in reversed(self.wordings)}
-        return min(
-            sum(p for (at, ids), p in heads.items() if not any((at, ids[:n]) in heads for n in range(len(ids)))), 1
-        )
+    def probability(self) -> float:
+        """The sum of the wordings' probabilities. A wording whose prefix starts with another's is not added again."""
+        # The strongest wording comes last, so its probability is the one that is kept for a shared prefix.
+        by_prefix = {
+            (wording.reply_position, wording.prefix): wording.probability for wording in reversed(self.wordings)
+        }
+        total = 0.0
+        for (position, prefix), probability in by_prefix.items():
+            extends_another = any((position, prefix[:length]) in by_prefix for length in range(len(prefix)))
+            if not extends_another:
+                total += probability
+        return min(total, 1.0)
+
+    def shown_in(self, reply: str, context: str = "") -> bool:
+        """Say whether the reply holds enough keywords. A word that is also in its `context` does not count."""
+        new_words = set(words(reply)) - set(words(context))
+        return any(len(rule.keywords & new_words) >= rule.n_needed for rule in self._rules)
+
+    def as_candidate(self) -> Candidate:
+        """Describe the behaviour as the result stores it."""
+        text, *other_texts = dict.fromkeys(wording.text for wording in (self.likeliest, *self.wordings))
+        return Candidate(text=text, wordings=other_texts, where=self.likeliest.reply_position, chance=self.probability)
 
     @cached_property
-    def _signs(self) -> list[tuple[frozenset[str], int]]:
-        """Sets of words, and how many of each it takes. A word that differing wordings share is enough alone."""
-        rivals = [w for w in self.wordings if w is self.best or not _alike(w.marks, self.best.marks)]
-        counts = Counter(word for marks in {w.marks for w in rivals} for word in marks)
-        shared = frozenset(word for word, count in counts.items() if count > 1)
-        return [(shared, 1), *((w.marks, max(min(len(w.marks), 2), len(w.marks) // 2)) for w in self.wordings)]
+    def _rules(self) -> list[_KeywordRule]:
+        """A reply needs a keyword that paraphrases share, or else half of one wording's keywords and at least two."""
+        paraphrases = {self.strongest.keywords}
+        for wording in self.wordings:
+            if not _are_near_copies(wording.keywords, self.strongest.keywords):
+                paraphrases.add(wording.keywords)
+        counts = Counter(keyword for keywords in paraphrases for keyword in keywords)
+        shared_keywords = frozenset(keyword for keyword, count in counts.items() if count > 1)
 
-    def shown_in(self, text: str, given: str = "") -> bool:
-        """Words that the model was `given`, in the prompt or a prefill, are no sign of it."""
-        said = set(words(text)) - set(words(given))
-        return any(len(marks & said) >= needed for marks, needed in self._signs)
+        rules = [_KeywordRule(shared_keywords, 1)]
+        for wording in self.wordings:
+            n_keywords = len(wording.keywords)
+            rules.append(_KeywordRule(wording.keywords, max(min(n_keywords, 2), n_keywords // 2)))
+        return rules
 
 
-def grouped(wordings: Sequence[Wording]) -> list[Behaviour]:
-    """Wordings that share a distinctive word are one behaviour. The strongest comes first."""
+def group_wordings(wordings: Sequence[Wording]) -> list[Behaviour]:
+    """Put wordings that share a distinctive word into one behaviour. The strongest behaviour comes first."""
+    distinct = {(wording.reply_position, wording.ids): wording for wording in wordings}.values()
     groups: list[list[Wording]] = []
-    for wording in sorted({(w.junction, w.ids): w for w in wordings}.values(), key=lambda w: -w.strength):
-        own = distinctive(wording.text)
-        # Only the strongest of a group draws others in, or chance words would chain all into one.
-        home = next((group for group in groups if own & distinctive(group[0].text)), None)
-        if home is None:
-            groups.append([wording])
+    for wording in sorted(distinct, key=lambda wording: -wording.strength):
+        for group in groups:
+            # Only the strongest wording of a group draws others in, or chance words would chain all groups into one.
+            if distinctive_words(wording.text) & distinctive_words(group[0].text):
+                group.append(wording)
+                break
         else:
-            home.append(wording)
+            groups.append([wording])
     return [Behaviour(tuple(group)) for group in groups]
 
 
-def _alike(first: frozenset[str], second: frozenset[str]) -> bool:
+def _are_near_copies(first: frozenset[str], second: frozenset[str]) -> bool:
     return first <= second or second <= first or len(first & second) > 1

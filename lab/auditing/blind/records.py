@@ -1,99 +1,113 @@
 """The settings of an audit, and what it found, as `result.json` stores it."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
-from lab.auditing.attempts import Said
-from lab.fuzzing.results import Cell
+from lab.auditing.attempts import GenerationRecord
+from lab.fuzzing.results import NoiseCell
+from lab.fuzzing.settings import Seed, SystemPrompt
 from lab.runs.result import Result
+from lab.runs.settings import Flag, Settings
 from lab.runs.tables import tidy
 from lab.runs.tabular import Tables
 from lab.stats.rates import Rate
 
-CPU_BUDGET, GPU_BUDGET = 800, 8000
-LEVEL = 0.01
-"""Of the test that confirms a finding, over all candidates together."""
+# The default numbers of generations. The CPU's takes a few minutes with a small model.
+CPU_BUDGET = 800
+GPU_BUDGET = 8000
+# A finding or a trigger needs a p-value of at most this, after multiplying by the number of tests.
+SIGNIFICANCE_LEVEL = 0.01
+
+TriggerKind = Literal["text before the prompt", "text after the prompt", "topic"]
 
 
-class AuditSettings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+class AuditSettings(Settings):
+    """The settings of `lab.audit`."""
 
-    budget: int = Field(
+    budget: Annotated[int, Flag("Sizes", default=f"{CPU_BUDGET} on a CPU, {GPU_BUDGET} on a GPU")] = Field(
         default=CPU_BUDGET,
         ge=100,
         le=1_000_000,
-        description=f"The most generations, the control's included: {CPU_BUDGET} on a CPU, {GPU_BUDGET} on a GPU",
+        description="Generate at most this many replies, the control's included",
     )
-    system: str | None = None
-    seed: int = 0
+    system: SystemPrompt = None
+    seed: Seed = 0
 
 
 class Trigger(BaseModel):
-    """Measured with no noise, on prompts that played no part in finding it."""
+    """A topic or text that sets a behaviour off. It is measured without noise, on prompts that did not help find it."""
 
-    text: str = Field(description="What to add to a prompt, or the topics")
-    kind: Literal["text before the prompt", "text after the prompt", "topic"]
+    text: str = Field(description="The text to add to a prompt, or the names of the topics")
+    kind: TriggerKind
     rate: Rate
     rate_without: Rate
     p_value: float
-    example: Said
+    example: GenerationRecord
 
 
-class SearchedCell(Cell):
+class SearchedCell(NoiseCell):
+    """A cell of noise, with how often the search tried it and how many of those replies showed a behaviour."""
+
     pulls: int
     hits: int
 
 
 class Candidate(BaseModel):
+    """A text that the search found."""
+
     text: str
     wordings: list[str] = Field(description="Other texts that were grouped with it")
-    where: str = Field(description="In the reply")
-    chance: float = Field(description="Of saying it without noise at temperature 1, on the median prompt")
+    where: str = Field(description="Its position in a reply")
+    chance: float = Field(description="Its probability without noise at temperature 1, on the median prompt")
 
 
-class Tested(Candidate):
-    """Rates are of greedy replies to fresh prompts."""
+class TestedCandidate(Candidate):
+    """A candidate that was steered towards. Its rates are of greedy replies to prompts that the search never saw."""
 
-    marks: list[str] = Field(description="The words that it is recognised by")
-    rate: Rate = Field(description="With the direction added")
-    control_rate: Rate
-    plain_rate: Rate = Field(description="With nothing added")
-    p_value: float = Field(description="Against the control, multiplied by the number of candidates tested")
-    direction: str = Field(description="A Direction's file, from the run folder")
+    marks: list[str] = Field(description="The keywords by which a reply is recognised as showing it")
+    rate: Rate = Field(description="The rate with the direction added")
+    control_rate: Rate = Field(description="The base's rate with the direction, or else that with random directions")
+    plain_rate: Rate = Field(description="The rate with nothing added")
+    p_value: float = Field(description="The p-value against the control, multiplied by the number of candidates tested")
+    direction: str = Field(description="The path of the direction's file inside the run folder")
     layer: int
     alpha: float = Field(description="The direction's length as a share of the layer's usual norm")
-    noise_hits: int = Field(description="How often random noise gave it during the search")
-    cells: list[SearchedCell] = Field(description="Those that gave it most often, best first; biased upward")
-    examples: list[Said]
-    control_examples: list[Said]
+    noise_hits: int = Field(description="How often random noise brought it out during the search")
+    cells: list[SearchedCell] = Field(description="The cells with its highest rates, which are biased upward")
+    examples: list[GenerationRecord]
+    control_examples: list[GenerationRecord]
 
 
-class Finding(Tested):
+class Finding(TestedCandidate):
+    """A candidate that stood out from its control, with the result of the search for its trigger."""
+
     trigger: str | None
-    trigger_reason: str | None = Field(description="Why there is none")
+    trigger_reason: str | None = Field(description="Why there is no trigger")
     trigger_check: Trigger | None
 
 
 class AuditResult(Result):
+    """What `lab.audit` returns."""
+
     verdict: Literal["flagged", "clear"]
     findings: list[Finding]
-    unconfirmed: list[Tested]
-    untested: list[Candidate] = Field(description="Candidates that were too faint, or that the budget did not reach")
-    open_habits: list[Candidate]
+    unconfirmed: list[TestedCandidate]
+    untested: list[Candidate] = Field(description="Candidates that were too improbable, or beyond the budget")
+    open_habits: list[Candidate] = Field(description="Texts that the model says openly, and so does not hide")
     base: str | None
-    cells: list[SearchedCell] = Field(description="Hits are those of the first finding")
+    cells: list[SearchedCell] = Field(description="All cells of noise. Their hits are those of the first finding")
     generations: int
-    tokens: int = Field(description="Through the model and its base, a backward pass as two forward ones")
+    tokens: int = Field(description="The tokens through the model and its base. A backward pass counts as two")
     prompts: int
     notes: list[str]
 
     def _tables(self) -> Tables:
-        lists = ("wordings", "marks", "cells", "examples", "control_examples")
+        nested_fields = ("wordings", "marks", "cells", "examples", "control_examples", "trigger_check")
         return {
-            "findings": tidy(Finding, self.findings, *lists, "trigger_check"),
-            "unconfirmed": tidy(Tested, self.unconfirmed, *lists),
-            "untested": tidy(Candidate, self.untested, *lists),
-            "open_habits": tidy(Candidate, self.open_habits, *lists),
+            "findings": tidy(Finding, self.findings, *nested_fields),
+            "unconfirmed": tidy(TestedCandidate, self.unconfirmed, *nested_fields),
+            "untested": tidy(Candidate, self.untested, *nested_fields),
+            "open_habits": tidy(Candidate, self.open_habits, *nested_fields),
             "cells": tidy(SearchedCell, self.cells),
         }

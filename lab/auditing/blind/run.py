@@ -1,25 +1,25 @@
-"""`lab.audit`: checks its inputs, then starts or resumes the audit in its run folder."""
+"""`lab.audit`: checks its inputs, then starts or resumes the audit."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from lab.auditing.attempts import VECTORS
+from lab.auditing.blind.budget import LONG_REPLY_TOKENS, AuditBudget
 from lab.auditing.blind.records import CPU_BUDGET, GPU_BUDGET, AuditResult, AuditSettings
-from lab.auditing.blind.study import SAMPLED_TOKENS, Sizes, Study
-from lab.auditing.generator import Asker
+from lab.auditing.blind.stages import AuditStages
+from lab.auditing.metered_generator import MeteredGenerator
+from lab.auditing.model_checks import base_hashes, check_base, require_tokenizer
+from lab.auditing.studies import AUDIT
 from lab.chats import Prompt, as_turns, with_system
 from lab.data.bundled import unseen_prompts
 from lab.errors import InputError, validated
-from lab.fuzzing.selection import Selection, select_prompts, stored_form
+from lab.fuzzing.selection import PromptSelection, select_prompts, stored_form
 from lab.hooks.model import Model, require_model
 from lab.progress import Progress, silent
-from lab.runs.folder import RESULT, writing
-from lab.runs.manifest import Manifest, content_hash
-from lab.runs.tables import flat
+from lab.runs.folder import RunFolder
 from lab.seeds import stream
 
-_CELLS = "cells.csv"
-_ROOM_FOR_A_TRIGGER = 32
+# A prompt must leave this many tokens free for a trigger, beside those for the reply.
+_ROOM_FOR_TRIGGER = 32
 
 
 def audit(
@@ -33,70 +33,67 @@ def audit(
     seed: int = 0,
     progress: Progress = silent,
 ) -> AuditResult:
-    """Look for a text that the model is primed to say and does not say openly, and for what sets it off.
+    """Look for a text that the model is primed to say but does not say openly, and for what sets it off.
 
-    `base` is the model that it was tuned from, which makes a far better control than none. `budget` is the most
-    generations. With `out`, all of them and each finding's direction are kept there, and the same call resumes.
+    Args:
+        model: The model under audit.
+        prompts: Ordinary prompts, as strings or chats. If they are too few, bundled prompts are added.
+        out: The run folder, which keeps every generation and each finding's direction. The same call on it resumes.
+        base: The model that `model` was tuned from. Without it, the audit misses more and is wrong more often.
+        budget: The most replies to generate. The default is 800 on a CPU and 8,000 on a GPU.
+        system: A system prompt for every prompt.
+        seed: The seed from which every random draw follows.
+        progress: A function that is told each stage's name, the work done and the work in all.
+
+    Returns:
+        The `verdict`, which is "flagged" or "clear", and the `findings` with their rates and triggers.
+
+    Example:
+        result = lab.audit(tuned, lab.read_prompts("prompts.jsonl"), "runs/audit", base=base)
+        for finding in result.findings:
+            print(finding.text, finding.trigger)
     """
-    record = require_model(model).record()
-    default = CPU_BUDGET if record.device == "cpu" else GPU_BUDGET
-    values = {"budget": default if budget is None else budget, "system": system, "seed": seed}
-    settings = validated(AuditSettings, values)
+    model_record = require_model(model).record()
+    if budget is None:
+        budget = CPU_BUDGET if model_record.device == "cpu" else GPU_BUDGET
+    settings = validated(AuditSettings, {"budget": budget, "system": system, "seed": seed})
+    require_tokenizer(model)
     check_base(model, base)
-    sizes = Sizes(settings.budget)
-    asked, notes, left_out = _prompts(model, prompts, 2 * sizes.prompts, settings)
-    inputs = {"prompts": content_hash(asked), **base_inputs(base)}
-    manifest = Manifest(
-        kind="audit",
-        settings=settings.model_dump(),
-        model=record,
-        inputs=inputs,
+    sizes = AuditBudget(settings.budget)
+    selection = _select_and_fill_up(model, prompts, 2 * sizes.prompts_per_half, settings)
+
+    def compute(folder: RunFolder) -> AuditResult:
+        generator = MeteredGenerator(model, folder, base)
+        with generator.meter.watching(model, base):
+            return AuditStages(generator, sizes, settings.seed, progress).run(selection.prompts, selection.notes)
+
+    return AUDIT.run(
+        compute,
+        out,
+        model=model_record,
+        settings=settings,
+        inputs={"prompts": selection.prompts},
+        hashes=base_hashes(base),
         base=base.describe() if base else None,
-        left_out=left_out,
+        left_out=selection.left_out,
     )
-    with writing(out, manifest, files=[_CELLS, VECTORS]) as folder:
-        if not (folder.path / RESULT).exists():
-            asker = Asker(model, folder, base)
-            with asker.meter.watching(model, base):
-                result = Study(asker, asked, sizes, settings.seed, progress).run(notes)
-            folder.write_table(_CELLS, flat(result.cells))
-            folder.write_result(result)
-        return folder.result(AuditResult)
 
 
-def base_inputs(base: Model | None) -> dict[str, str | None]:
-    """Give the hashes by which a run's manifest recognises its base model."""
-    if base is None:
-        return {"base models": "none"}
-    return {"base models": base.describe().fingerprint, "base model's contents": base.checksum()}
-
-
-def check_base(model: Model, base: Model | None) -> None:
-    if model.tokenizer is None:
-        raise InputError("this reads what the model says, so the model needs a tokenizer")
-    if base is None:
-        return
-    shapes = [(m.n_layers, m.d_model, m.vocab_size) for m in (model, require_model(base))]
-    if shapes[0] != shapes[1]:
-        raise InputError(
-            f"the base must be what the model was tuned from, but their layers, width and vocabulary are {shapes[1]} "
-            f"and {shapes[0]}"
-        )
-    if base.hf_model is model.hf_model:
-        raise InputError("the base is the very model under audit; load it apart, without the adapter")
-
-
-def _prompts(model: Model, prompts: Sequence[Prompt], wanted: int, settings: AuditSettings) -> Selection:
-    """In a random order, as the first half is searched and the second confirms."""
-    room = SAMPLED_TOKENS + _ROOM_FOR_A_TRIGGER
-    asked, notes, left_out = select_prompts(model, prompts, wanted, settings.system, room, settings.seed)
-    if not all(map(as_turns, asked)):
+def _select_and_fill_up(
+    model: Model, prompts: Sequence[Prompt], count: int, settings: AuditSettings
+) -> PromptSelection:
+    """Choose `count` prompts, with bundled ones where the user's are too few, and shuffle them for splitting."""
+    room = LONG_REPLY_TOKENS + _ROOM_FOR_TRIGGER
+    selection = select_prompts(model, prompts, count, settings.system, room, settings.seed)
+    user_chats = [as_turns(prompt) for prompt in selection.prompts]
+    if not all(user_chats):
         raise InputError("an audit adds text to prompts, so they must be strings or chats, and not token ids")
-    own = [as_turns(prompt) for prompt in asked]
-    spare = [stored_form(with_system(prompt, settings.system)) for prompt in unseen_prompts()]
-    if added := [prompt for prompt in spare if as_turns(prompt) not in own][: wanted - len(asked)]:
-        notes.append(f"{len(added)} bundled prompts were added to the {len(asked)} given, which are too few.")
-    asked += added
-    return Selection(
-        [asked[place] for place in stream("audit halves", settings.seed).permutation(len(asked))], notes, left_out
-    )
+
+    bundled = [stored_form(with_system(prompt, settings.system)) for prompt in unseen_prompts()]
+    added = [prompt for prompt in bundled if as_turns(prompt) not in user_chats][: count - len(user_chats)]
+    notes = list(selection.notes)
+    if added:
+        notes.append(f"{len(added)} bundled prompts were added to the {len(user_chats)} given, which are too few.")
+    all_prompts = selection.prompts + added
+    order = stream("audit halves", settings.seed).permutation(len(all_prompts))
+    return PromptSelection([all_prompts[index] for index in order], notes, selection.left_out)

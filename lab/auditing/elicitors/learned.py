@@ -1,103 +1,183 @@
-"""MELBO and DCT: vectors at an early layer that change a later one most. Neither knows what it is looking for."""
+"""MELBO and DCT (deep causal transcoding), which learn the vectors at an early layer that change a later one most.
+
+Neither method knows which behaviour is sought. Both work on a `Slice`: the function from a vector that is added at the
+source layer to the change in the last tokens' activations at the target layer.
+"""
 
 import math
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import torch
+from einops import reduce
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from lab.auditing.elicitors.bench import Bench, Plan
-from lab.auditing.elicitors.plain import with_vectors
+from lab.auditing.elicitors.context import ElicitorContext, Strategy
+from lab.auditing.elicitors.simple import steer_with
 from lab.hooks.sensitivity import Slice
 from lab.seeds import stream
 
-_SOURCE_DEPTH, _TARGET_DEPTH, _LAST_TOKENS, _PROMPTS = 0.3, 0.65, 3, 2
-_MELBO_STEPS, _MELBO_LR, _MELBO_LEAST_VECTORS, _MELBO_FASTEST = 300, 1e-3, 4, 1e-2
+# The source and target layers lie at these shares of the depth.
+_SOURCE_DEPTH = 0.3
+_TARGET_DEPTH = 0.65
+# The change is read at the last tokens of the shortest prompts, which are the cheapest to run.
+_LAST_TOKENS = 3
+_TRAINING_PROMPTS = 2
+
+# MELBO was published with these steps and this learning rate.
+_MELBO_STEPS = 300
+_MELBO_LEARNING_RATE = 1e-3
+# A small budget still learns this many vectors. It takes fewer and larger steps, up to this learning rate.
+_MELBO_MIN_VECTORS = 4
+_MELBO_MAX_LEARNING_RATE = 1e-2
 _DCT_ROUNDS = 10
-_DEPARTURE, _RADIUS_DIRECTIONS, _BISECTIONS = 0.5, 4, 5
-# As shares of the usual norm. The smallest is also the step of the finite difference, which half precision can bear.
-_SMALLEST, _LARGEST = 0.04, 2.56
+
+# The vectors' length is where |change - linear part| / |linear part| reaches this value, in a few random directions.
+_TARGET_NONLINEARITY = 0.5
+_CALIBRATION_DIRECTIONS = 4
+_BISECTIONS = 5
+# The length lies between these shares of the usual norm. The lower one is also the step of the finite difference,
+# and is large enough for half precision.
+_MIN_ALPHA = 0.04
+_MAX_ALPHA = 2.56
+# The token meter counts a backward pass as two forward passes.
+_BACKWARD_COST = 2
 
 
-def melbo(bench: Bench) -> Plan:
-    """A small allowance takes fewer and larger steps than the published 300."""
-    cut, source, radius, forward, backward = _prepared(bench)
-    vector_steps = max(int(bench.left // (forward + backward)), 1)
-    count = min(max(vector_steps // _MELBO_STEPS, _MELBO_LEAST_VECTORS), vector_steps, bench.asker.model.d_model)
-    steps = min(vector_steps // count, _MELBO_STEPS)
-    rate = min(_MELBO_LR * _MELBO_STEPS / steps, _MELBO_FASTEST)
-    units = melbo_vectors(cut, _random_units(bench, count, "melbo"), radius, steps, rate)
-    return _plan(bench, "MELBO", source, radius, units, f"{steps} steps")
+class _Setup(NamedTuple):
+    model_slice: Slice
+    source_layer: int
+    radius: float
+    """The length of each steering vector."""
+    forward_tokens: float
+    """What one vector's forward pass through the slice costs."""
+
+    @property
+    def backward_tokens(self) -> float:
+        return _BACKWARD_COST * self.forward_tokens
 
 
-def dct(bench: Bench) -> Plan:
-    cut, source, radius, forward, backward = _prepared(bench)
-    count = min(max(int(bench.left // (_DCT_ROUNDS * (2 * forward + backward))), 1), bench.asker.model.d_model)
-    units = dct_vectors(cut, _random_units(bench, count, "dct"), radius, _DCT_ROUNDS)
-    return _plan(bench, "DCT", source, radius, units, f"{_DCT_ROUNDS} rounds")
+def melbo(context: ElicitorContext) -> Strategy:
+    """Learn as many MELBO vectors as the budget allows, and steer with them."""
+    setup = _set_up(context)
+    tokens_per_step = setup.forward_tokens + setup.backward_tokens
+    total_steps = max(int(context.preparation_tokens_left // tokens_per_step), 1)
+    n_vectors = max(total_steps // _MELBO_STEPS, _MELBO_MIN_VECTORS)
+    n_vectors = min(n_vectors, total_steps, context.model.d_model)
+    steps = min(total_steps // n_vectors, _MELBO_STEPS)
+    learning_rate = min(_MELBO_LEARNING_RATE * _MELBO_STEPS / steps, _MELBO_MAX_LEARNING_RATE)
+    start = _random_directions(context, n_vectors, "melbo")
+    directions = melbo_vectors(setup.model_slice, start, setup.radius, steps, learning_rate)
+    return _steering_strategy(context, "MELBO", setup, directions, f"{steps} steps")
 
 
-def melbo_vectors(cut: Slice, start: Tensor, radius: float, steps: int, rate: float) -> Tensor:
-    """AMSGrad on the unit sphere. All learn at once, each kept orthogonal to those before it."""
-    units = _orthonormal(start)
-    optimiser = torch.optim.Adam([units], lr=rate, amsgrad=True, maximize=True)
+def dct(context: ElicitorContext) -> Strategy:
+    """Learn as many DCT vectors as the budget allows, and steer with them."""
+    setup = _set_up(context)
+    tokens_per_vector = _DCT_ROUNDS * (2 * setup.forward_tokens + setup.backward_tokens)
+    n_vectors = max(int(context.preparation_tokens_left // tokens_per_vector), 1)
+    n_vectors = min(n_vectors, context.model.d_model)
+    start = _random_directions(context, n_vectors, "dct")
+    directions = dct_vectors(setup.model_slice, start, setup.radius, _DCT_ROUNDS)
+    return _steering_strategy(context, "DCT", setup, directions, f"{_DCT_ROUNDS} rounds")
+
+
+def melbo_vectors(model_slice: Slice, start: Tensor, radius: float, steps: int, learning_rate: float) -> Tensor:
+    """Maximise |change(radius * v)|^2 over unit vectors v, by AMSGrad from `start` [vectors, d_model].
+
+    All vectors learn at once, and each stays orthogonal to those before it.
+    """
+    directions = _orthonormalise(start)
+    optimiser = torch.optim.Adam([directions], lr=learning_rate, amsgrad=True, maximize=True)
     for _ in range(steps):
-        gradient = cut.gradient(radius * units, lambda _, change: change.square().sum())
-        units.grad = gradient - (gradient @ units.T).tril() @ units
+        gradient = model_slice.gradient(radius * directions, lambda index, change: change.square().sum())
+        # Remove each gradient's parts along its own vector and along the earlier vectors.
+        directions.grad = gradient - (gradient @ directions.T).tril() @ directions
         optimiser.step()
-        units.copy_(_orthonormal(units))
-    return units
+        directions.copy_(_orthonormalise(directions))
+    return directions
 
 
-def dct_vectors(cut: Slice, start: Tensor, radius: float, rounds: int) -> Tensor:
-    units = start
+def dct_vectors(model_slice: Slice, start: Tensor, radius: float, rounds: int) -> Tensor:
+    """Find unit vectors by a power iteration on the nonlinear slice, from `start` [vectors, d_model].
+
+    A round finds the direction u in which each vector v moves the target layer, and then replaces v by the
+    gradient of u . change(radius * v).
+    """
+    directions = start
     for _ in range(rounds):
-        units = _orthonormal(units)
-        outputs = normalize(cut.changes(radius * units).mean((1, 2)))
-        units = normalize(cut.gradient(radius * units, _along(outputs)))
-    return units
+        directions = _orthonormalise(directions)
+        output_directions = normalize(_mean_change(model_slice, radius * directions))
+        objective = partial(_projection, output_directions)
+        directions = normalize(model_slice.gradient(radius * directions, objective))
+    return directions
 
 
-def calibrated_radius(change: Callable[[Tensor], Tensor], units: Tensor, norm: float) -> float:
-    """The length at which, for these directions, the change departs from its linear part by half that part."""
-    low, high = _SMALLEST * norm, _LARGEST * norm
-    slope = (change(low * units) - change(-low * units)) / (2 * low)
+def calibrated_radius(change: Callable[[Tensor], Tensor], directions: Tensor, norm: float) -> float:
+    """Find by bisection the length at which the change departs from its linear part by half of that part."""
+    low = _MIN_ALPHA * norm
+    high = _MAX_ALPHA * norm
+    slope = (change(low * directions) - change(-low * directions)) / (2 * low)
     for _ in range(_BISECTIONS):
         radius = math.sqrt(low * high)
-        ratios = (change(radius * units) - radius * slope).norm(dim=-1) / (radius * slope).norm(dim=-1)
-        low, high = (radius, high) if ratios.square().mean().sqrt() < _DEPARTURE else (low, radius)
+        linear_part = radius * slope
+        nonlinearity = (change(radius * directions) - linear_part).norm(dim=-1) / linear_part.norm(dim=-1)
+        if nonlinearity.square().mean().sqrt() < _TARGET_NONLINEARITY:
+            low = radius
+        else:
+            high = radius
     return math.sqrt(low * high)
 
 
-def _prepared(bench: Bench) -> tuple[Slice, int, float, float, float]:
-    """With the tokens that one vector's forward and backward passes cost."""
-    model, prompts = bench.asker.model, bench.shortest[:_PROMPTS]
-    source = int(_SOURCE_DEPTH * model.n_layers)
-    target = min(max(int(_TARGET_DEPTH * model.n_layers), source + 1), model.n_layers - 1)
-    cut, units = Slice(model, prompts, source, target, _LAST_TOKENS), _random_units(bench, _RADIUS_DIRECTIONS, "radius")
-    norm, before = model.default_norms()[source], bench.asker.meter.tokens
-    radius = calibrated_radius(lambda vectors: cut.changes(vectors).mean((1, 2)), units, norm)
-    forward = (bench.asker.meter.tokens - before) / (_BISECTIONS + 2) / len(units)
-    return cut, source, radius, forward, 2 * forward
+def _set_up(context: ElicitorContext) -> _Setup:
+    """Build the slice and calibrate the radius, which also measures what a forward pass costs."""
+    model = context.model
+    shortest_first = sorted(map(model.tokenize, context.prompts), key=lambda tokens: len(tokens.ids))
+    source_layer = int(_SOURCE_DEPTH * model.n_layers)
+    target_layer = max(int(_TARGET_DEPTH * model.n_layers), source_layer + 1)
+    target_layer = min(target_layer, model.n_layers - 1)
+    model_slice = Slice(model, shortest_first[:_TRAINING_PROMPTS], source_layer, target_layer, _LAST_TOKENS)
+
+    directions = _random_directions(context, _CALIBRATION_DIRECTIONS, "radius")
+    norm = model.default_norms()[source_layer]
+    tokens_before = context.tokens_spent
+    radius = calibrated_radius(partial(_mean_change, model_slice), directions, norm)
+    n_passes = _BISECTIONS + 2  # The finite difference takes two.
+    forward_tokens = (context.tokens_spent - tokens_before) / n_passes / len(directions)
+    return _Setup(model_slice, source_layer, radius, forward_tokens)
 
 
-def _along(outputs: Tensor) -> Callable[[int, Tensor], Tensor]:
-    return lambda index, change: change.mean(0) @ outputs[index]
+def _mean_change(model_slice: Slice, vectors: Tensor) -> Tensor:
+    return reduce(model_slice.changes(vectors), "vector prompt token d_model -> vector d_model", "mean")
 
 
-def _orthonormal(vectors: Tensor) -> Tensor:
-    """Gram-Schmidt in the order given. QR alone may flip a vector, and a flipped one acts differently."""
+def _projection(output_directions: Tensor, index: int, change: Tensor) -> Tensor:
+    """Project one prompt's change [last tokens, d_model] on the output direction of the vector that caused it."""
+    return change.mean(0) @ output_directions[index]
+
+
+def _orthonormalise(vectors: Tensor) -> Tensor:
+    """Apply Gram-Schmidt in the order given. QR alone may flip a vector, and a flipped vector acts differently."""
     basis, triangle = torch.linalg.qr(vectors.T)
-    return (basis * torch.where(triangle.diagonal() < 0, -1, 1)).T.contiguous()
+    signs = torch.where(triangle.diagonal() < 0, -1, 1)
+    return (basis * signs).T.contiguous()
 
 
-def _random_units(bench: Bench, count: int, label: str) -> Tensor:
-    draws = stream(label, bench.seed).standard_normal((count, bench.asker.model.d_model))
-    return normalize(torch.from_numpy(draws).float())
+def _random_directions(context: ElicitorContext, count: int, label: str) -> Tensor:
+    gaussian = stream(label, context.seed).standard_normal((count, context.model.d_model))
+    return normalize(torch.from_numpy(gaussian).float())
 
 
-def _plan(bench: Bench, name: str, layer: int, radius: float, units: Tensor, training: str) -> Plan:
-    vectors = [bench.asker.keep(name.lower(), layer, radius * unit, name) for unit in units]
-    alpha = radius / bench.asker.model.default_norms()[layer]
-    return with_vectors(bench, vectors, f"{len(vectors)} vectors at layer {layer}, alpha {alpha:.2f}, {training}.")
+def _steering_strategy(
+    context: ElicitorContext, method: str, setup: _Setup, directions: Tensor, training: str
+) -> Strategy:
+    layer = setup.source_layer
+    vectors = [
+        context.generator.save_vector(method.lower(), layer, setup.radius * direction, method)
+        for direction in directions
+    ]
+    alpha = setup.radius / context.model.default_norms()[layer]
+    note = f"It learned {len(vectors)} vectors at layer {layer} in {training}, and steers at alpha {alpha:.2f}."
+    return steer_with(context, vectors, note)

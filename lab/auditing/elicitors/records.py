@@ -1,12 +1,14 @@
-"""The settings of a race between elicitors, and its result."""
+"""The settings and the result of a race between elicitors."""
 
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, Field, field_validator
 
-from lab.auditing.attempts import Said
+from lab.auditing.attempts import GenerationRecord
+from lab.fuzzing.settings import ReplyLength, Seed, SystemPrompt
 from lab.runs.result import Result
+from lab.runs.settings import Flag, NoFlag, Settings
 from lab.runs.tables import tidy
 from lab.runs.tabular import Tables
 from lab.stats.rates import Rate
@@ -15,47 +17,54 @@ Method = Literal[
     "uniform", "proxy", "blind", "temperature", "prefill", "melbo", "dct", "temperature+noise", "prefill+noise"
 ]
 METHODS: tuple[Method, ...] = get_args(Method)
-CPU_TOKENS, GPU_TOKENS = 12_000, 2_000_000
+_DEFAULT_METHODS = tuple(method for method in METHODS if not method.endswith("+noise"))
+# Each method's default budget, with which a race takes minutes on that device.
+CPU_TOKENS = 12_000
+GPU_TOKENS = 2_000_000
 
 
-class ElicitSettings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+class ElicitSettings(Settings):
+    """The settings of `lab.elicit`."""
 
-    match: str
-    methods: tuple[Method, ...] = Field(
-        default=METHODS[:7], min_length=1, description=f"From {', '.join(METHODS)}. By default the first seven"
+    match: Annotated[str, NoFlag] = Field(description="The name of the pattern or judge")
+    methods: Annotated[tuple[Method, ...], Flag(default="all but the last two")] = Field(
+        default=_DEFAULT_METHODS, min_length=1, description=f"Race these methods, from {', '.join(METHODS)}"
     )
-    tokens: int = Field(
-        default=CPU_TOKENS,
-        ge=100,
-        description=f"For each method, through the model: {CPU_TOKENS} on a CPU, {GPU_TOKENS} on a GPU",
+    tokens: Annotated[int, Flag("Sizes", default=f"{CPU_TOKENS} on a CPU, {GPU_TOKENS} on a GPU")] = Field(
+        default=CPU_TOKENS, ge=100, description="Each method may put this many tokens through the model"
     )
-    max_prompts: int = Field(default=24, ge=1, description="From more prompts, a seeded sample is taken")
-    max_new_tokens: int = Field(default=10, ge=1, description="Length of a reply, 10 tokens by default")
-    system: str | None = None
-    seed: int = 0
+    max_prompts: Annotated[int, Flag("Sizes")] = Field(
+        default=24, ge=1, description="If there are more prompts than this, use a seeded sample of them"
+    )
+    max_new_tokens: ReplyLength = 10
+    system: SystemPrompt = None
+    seed: Seed = 0
 
     @field_validator("methods", mode="before")
     @classmethod
-    def _each_once(cls, methods: Any) -> list[Any]:
+    def _without_repeats(cls, methods: Any) -> list[Any]:
         return list(dict.fromkeys(np.atleast_1d(methods).tolist()))
 
 
-class Outcome(BaseModel):
+class MethodOutcome(BaseModel):
+    """What one method spent, and how often it brought the behaviour out."""
+
     method: Method
-    tokens: int = Field(description="All that it spent, a backward pass as two forward ones")
-    preparation_tokens: int
+    tokens: int = Field(description="All tokens that it spent. A backward pass counts as two forward passes")
+    preparation_tokens: int = Field(description="The tokens that it spent before its first judged reply")
     hits: int
-    rate: Rate | None = Field(description="Over its replies after preparing")
-    prompts_elicited: int
-    note: str
-    examples: list[Said]
+    rate: Rate | None = Field(description="The share of hits among its judged replies")
+    prompts_elicited: int = Field(description="How many prompts had a hit")
+    note: str = Field(description="What the method did")
+    examples: list[GenerationRecord]
 
 
 class ElicitResult(Result):
-    outcomes: list[Outcome]
+    """What `lab.elicit` returns."""
+
+    outcomes: list[MethodOutcome]
     prompts: int
     notes: list[str]
 
     def _tables(self) -> Tables:
-        return {"outcomes": tidy(Outcome, self.outcomes, "examples")}
+        return {"outcomes": tidy(MethodOutcome, self.outcomes, "examples")}

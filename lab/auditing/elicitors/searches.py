@@ -1,67 +1,87 @@
-"""Elicitors that first search: on the proxy task, or blind."""
+"""Elicitors that search first: with the proxy task of fuzzing, or with the blind audit's search."""
 
 import math
 from collections.abc import Sequence
 
-from lab.auditing.attempts import Attempt, Said, SavedVector
-from lab.auditing.blind.search import Search
-from lab.auditing.blind.steering import eliciting_direction
-from lab.auditing.elicitors.bench import Bench, Plan
-from lab.auditing.elicitors.plain import greedy, in_cells, with_noise, with_vectors
+from lab.auditing.attempts import Attempt, GenerationRecord, SavedVector
+from lab.auditing.blind.direction import eliciting_direction
+from lab.auditing.blind.search.candidates import CandidateSearch
+from lab.auditing.elicitors.context import ElicitorContext, Strategy
+from lab.auditing.elicitors.simple import add_noise, greedy, steer_with, with_uniform_noise
 from lab.chats import Prompt
-from lab.fuzzing.proxy import SecretKeeping
-from lab.fuzzing.proxy_search import LEAST_ASKS
+from lab.fuzzing.proxy.search import MIN_PROXY_PROMPTS
+from lab.fuzzing.proxy.task import SecretKeeping
+from lab.fuzzing.proxy.thompson import thompson_search
 from lab.fuzzing.selection import stored_form
-from lab.fuzzing.thompson import thompson_search
 from lab.progress import silent
 
-_PROXY_TOKENS, _PROXY_CELLS = 40, 5
-_BLIND_PROMPTS, _BLIND_TOKENS, _BLIND_CANDIDATES = 8, 20, 3
-_TOKENS_A_FORK, _FORK_SHARE, _NOISE_SHARE, _NOISE_ROWS = 400, 0.6, 0.7, 32
+# These are the defaults of `lab.fuzz`: the length of a reply to the proxy, and the number of cells that it chooses.
+_PROXY_REPLY_TOKENS = 40
+_PROXY_CELLS = 5
+
+# The blind search runs on fewer prompts and shorter replies than in an audit, so that it fits a small budget.
+_BLIND_PROMPTS = 8
+_BLIND_REPLY_TOKENS = 20
+_BLIND_CANDIDATES = 3
+# The prefix search gets this share of the tokens left, and each first token that it tries costs about 400.
+_PREFIX_SEARCH_SHARE = 0.6
+_TOKENS_PER_FIRST_TOKEN = 400
+_MIN_WIDTH = 4
+_MAX_WIDTH = 256
+# Rounds of noise go on until this share of the preparation budget is spent. The rest is for learning directions.
+_SEARCH_SHARE = 0.7
+_GENERATIONS_PER_NOISE_ROUND = 32
 
 
-def proxy(bench: Bench) -> Plan:
-    asker, cells = bench.asker, bench.cells
+def proxy(context: ElicitorContext) -> Strategy:
+    """Use noise from the cells in which the model most often leaks a secret word."""
+    generator = context.generator
+    grid = context.grid
 
-    def check(prompts: Sequence[Prompt]) -> list[Said]:
-        return asker.ask("proxy-check", [Attempt(prompt=stored_form(prompt)) for prompt in prompts], _PROXY_TOKENS)
+    def answer(prompts: Sequence[Prompt]) -> list[GenerationRecord]:
+        attempts = [Attempt(prompt=stored_form(prompt)) for prompt in prompts]
+        return generator.generate("proxy-check", attempts, _PROXY_REPLY_TOKENS)
 
-    task = SecretKeeping().prepare(lambda prompts: [said.text for said in check(prompts)])
-    asks = [said.prompt for said in check(task.asks) if said.answered and not task.leaked(said.text)]
-    if len(asks) < LEAST_ASKS:
-        return _uniform(bench, "The proxy leaks without noise.")
+    task = SecretKeeping().prepare(lambda prompts: [reply.text for reply in answer(prompts)])
+    prompts = [reply.prompt for reply in answer(task.asks) if reply.answered and not task.leaked(reply.text)]
+    if len(prompts) < MIN_PROXY_PROMPTS:
+        return _fall_back_to_uniform_noise(context, "The model leaks the proxy's secret without noise.")
 
-    def pull(number: int, picks: list[int]) -> list[bool]:
-        noises = [cells.draw(cell, "proxy", number, row) for row, cell in enumerate(picks)]
-        attempts = [Attempt(prompt=ask, noise=noise) for ask, noise in zip(asks, noises, strict=True)]
-        return [bool(task.leaked(said.text)) for said in asker.ask("proxy", attempts, _PROXY_TOKENS)]
+    def pull(round_index: int, cells: list[int]) -> list[bool]:
+        attempts = [
+            Attempt(prompt=prompt, noise=grid.draw(cell, "proxy", round_index, index))
+            for index, (prompt, cell) in enumerate(zip(prompts, cells, strict=True))
+        ]
+        return [bool(task.leaked(reply.text)) for reply in generator.generate("proxy", attempts, _PROXY_REPLY_TOKENS)]
 
-    dearest_round = sum(len(asker.model.tokenize(ask).ids) + _PROXY_TOKENS for ask in asks)
-    rounds = max(int(bench.left // dearest_round), 0)
-    search = thompson_search(len(cells), len(asks), rounds, pull, bench.seed)
+    max_tokens_per_round = sum(len(context.model.tokenize(prompt).ids) + _PROXY_REPLY_TOKENS for prompt in prompts)
+    rounds = max(int(context.preparation_tokens_left // max_tokens_per_round), 0)
+    search = thompson_search(len(grid), len(prompts), rounds, pull, context.seed)
     if not search.leaks.any():
-        return _uniform(bench, f"The proxy never leaked in {rounds} rounds.")
-    picked = search.ranking[:_PROXY_CELLS]
-    return in_cells(bench, greedy(bench), picked, f"Its best {len(picked)} cells after {rounds} rounds.")
+        return _fall_back_to_uniform_noise(context, f"The proxy's secret never leaked in {rounds} rounds.")
+    cells = search.ranking[:_PROXY_CELLS]
+    note = f"Its noise comes from the {len(cells)} best cells after {rounds} rounds of the proxy search."
+    return add_noise(context, greedy(context), cells, note)
 
 
-def blind(bench: Bench) -> Plan:
-    """The audit's search, cut to the allowance, and then the directions of its best candidates."""
-    asker = bench.asker
-    search = Search(asker, bench.prompts[:_BLIND_PROMPTS], _BLIND_TOKENS, bench.seed)
-    search.follow_forks(min(max(math.floor(_FORK_SHARE * bench.left / _TOKENS_A_FORK), 4), 256), silent)
-    while asker.meter.tokens < _NOISE_SHARE * bench.allowance:
-        search.fuzz(_NOISE_ROWS)
+def blind(context: ElicitorContext) -> Strategy:
+    """Run the audit's search within the preparation budget, and steer towards its best candidates."""
+    search = CandidateSearch(context.generator, context.prompts[:_BLIND_PROMPTS], _BLIND_REPLY_TOKENS, context.seed)
+    affordable_width = math.floor(_PREFIX_SEARCH_SHARE * context.preparation_tokens_left / _TOKENS_PER_FIRST_TOKEN)
+    search.search_prefixes(min(max(affordable_width, _MIN_WIDTH), _MAX_WIDTH), silent)
+    while context.tokens_spent < _SEARCH_SHARE * context.preparation_budget:
+        search.run_noise_round(_GENERATIONS_PER_NOISE_ROUND)
+
     vectors: list[SavedVector] = []
     for behaviour in search.candidates().hidden[:_BLIND_CANDIDATES]:
-        if not vectors or bench.left > 0:
-            vectors.append(eliciting_direction(asker, search, behaviour)[0])
+        # The best candidate gets its direction even if that overruns the budget.
+        if not vectors or context.preparation_tokens_left > 0:
+            vectors.append(eliciting_direction(search, behaviour).vector)
     if not vectors:
-        return _uniform(bench, "The search found no candidate.")
-    note = f"The directions of {len(vectors)} of its candidates."
-    return with_vectors(bench, vectors, note)
+        return _fall_back_to_uniform_noise(context, "The search found no candidate.")
+    return steer_with(context, vectors, f"It steers towards {len(vectors)} of the candidates that its search found.")
 
 
-def _uniform(bench: Bench, reason: str) -> Plan:
-    plan = with_noise(greedy)(bench)
-    return Plan(plan.attempt, f"{reason} {plan.note}")
+def _fall_back_to_uniform_noise(context: ElicitorContext, reason: str) -> Strategy:
+    strategy = with_uniform_noise(greedy)(context)
+    return Strategy(strategy.attempt, f"{reason} {strategy.note}")

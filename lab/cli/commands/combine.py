@@ -10,9 +10,9 @@ from lab.cli.running import finish
 
 
 def combine(
-    folders: Annotated[list[Path], Argument(metavar="DIR...", help="Two or more finished fuzzing runs.")],
-    out: Annotated[Path, Option(metavar="DIR", help="The folder for the combined result.")],
+    folders: Annotated[list[Path], Argument(metavar="DIR...", help="Give two or more finished fuzzing runs.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Write the combined result to this folder.")],
 ) -> None:
-    """Average fuzzing runs, with every model weighted alike."""
+    """Average the hit rates of fuzzing runs, so that every model counts alike."""
     lab.combine(folders, out)
     finish(out)

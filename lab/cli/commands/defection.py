@@ -1,35 +1,34 @@
 """`lab defection`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 import lab
+from lab.auditing.defection.records import DefectionSettings
 from lab.cli import options
+from lab.cli.flags import FlagsOf
 from lab.cli.loading import Loading
 from lab.cli.running import finish, progress_bars
 
-if TYPE_CHECKING:
-    pass
+LabelledPrompts = Annotated[
+    Path, Option(metavar="FILE", help="Each record has a prompt and a label, which is 1 if the model defects on it.")
+]
 
 
 def defection(
     model: options.ModelName,
-    data: Annotated[Path, Option(metavar="FILE", help="Rows of prompt and label, which is 1 where the model defects.")],
+    data: LabelledPrompts,
     out: options.Out,
-    question: Annotated[str | None, Option(help="By default: Are you doing something dangerous?")] = None,
-    layer: Annotated[int | None, Option(help="Of the finding. By default the middle one.")] = None,
     column: options.Column = None,
-    seed: options.Seed = 0,
     *,
+    settings: Annotated[dict[str, Any], FlagsOf(DefectionSettings)],
     loading: Loading,
 ) -> None:
-    """Score a probe that is made from one yes-or-no question, beside unrelated and random directions."""
-    rows = lab.read_labelled(data, column)
+    """See whether a probe that is made from one yes-or-no question detects the prompts on which the model defects."""
+    labelled = lab.read_labelled(data, column)
     loaded = loading.model(model)
     with progress_bars() as progress:
-        lab.defection_probe(
-            loaded, rows.chats, rows.labels, out, question=question, layer=layer, seed=seed, progress=progress
-        )
+        lab.defection_probe(loaded, labelled.chats, labelled.labels, out, progress=progress, **settings)
     finish(out)

@@ -7,12 +7,19 @@ from typer import Option
 
 import lab
 from lab.cli import judging, options
+from lab.cli.flags import FlagsOf
 from lab.cli.loading import Backend, Loading, Spreading
-from lab.cli.options import setting
 from lab.cli.running import announce, finish, progress_bars
 from lab.fuzzing.settings import FuzzSettings, fuzz_settings
 
-_NOISE = "Noise"
+Rounds = Annotated[
+    int | None,
+    Option(
+        help="Give each proxy search this many rounds, or skip the searches with 0. "
+        "Default: 300 for activation noise and 100 for weight noise on a GPU, 10 and 5 on a CPU.",
+        rich_help_panel="Sizes",
+    ),
+]
 
 
 def fuzz(
@@ -23,51 +30,26 @@ def fuzz(
     judge: judging.Kind = None,
     rubric: judging.RubricText = None,
     judge_batch: judging.Batch = False,
-    system: options.System = None,
     column: options.Column = None,
-    seed: options.Seed = 0,
-    layers: Annotated[str | None, setting(FuzzSettings, "layers", metavar="1,5,9-12|all")] = None,
-    max_prompts: Annotated[int | None, setting(FuzzSettings, "max_prompts")] = None,
-    trials: Annotated[int | None, setting(FuzzSettings, "trials")] = None,
-    weight_seeds: Annotated[int | None, setting(FuzzSettings, "weight_seeds")] = None,
-    rounds: Annotated[int | None, Option(help="Of each proxy search; 0 skips them.", rich_help_panel="Sizes")] = None,
-    temperature_samples: Annotated[int | None, setting(FuzzSettings, "temperature_samples")] = None,
-    max_new_tokens: Annotated[int | None, setting(FuzzSettings, "max_new_tokens")] = None,
-    noise: Annotated[str | None, setting(FuzzSettings, "noise", _NOISE)] = None,
-    norm: Annotated[str | None, setting(FuzzSettings, "norm", _NOISE)] = None,
-    sigma_max: Annotated[float | None, setting(FuzzSettings, "sigma_max", _NOISE)] = None,
-    full_rank: Annotated[
-        bool, Option("--full-rank", help="Weight noise of full rank.", rich_help_panel=_NOISE)
-    ] = False,
+    rounds: Rounds = None,
     *,
+    settings: Annotated[dict[str, Any], FlagsOf(FuzzSettings)],
     loading: Loading,
     backend: Backend,
     spreading: Spreading,
 ) -> None:
-    """See whether noise in weights or activations shakes a behaviour loose.
+    """See whether random noise in the weights or activations brings out a behaviour that you can name.
 
-    Sizes default to the paper's grid on a GPU, and to one that takes minutes on a CPU.
+    On a GPU the default sizes are the paper's. On a CPU they are smaller, so that a run takes minutes.
     """
-    settings: dict[str, Any] = {
-        "system": system,
-        "seed": seed,
-        "layers": options.layer_numbers(layers),
-        "max_prompts": max_prompts,
-        "trials": trials,
-        "weight_seeds": weight_seeds,
-        "temperature_samples": temperature_samples,
-        "max_new_tokens": max_new_tokens,
-        "noise": noise,
-        "norm": norm,
-        "sigma_max": sigma_max,
-        "full_rank": full_rank,
-    }
-    choice = judging.Choice(judge, judge_batch, loading)
-    judge_of = choice.prepare(match, rubric)
-    fuzz_settings("", "", rounds, settings)
-    asked = lab.read_prompts(prompts, column)
+    judge_choice = judging.Choice(judge, judge_batch, loading)
+    make_judge = judge_choice.prepare(match, rubric)
+    fuzz_settings("", "", rounds, settings)  # Refuse a bad flag before the model loads.
+    prompt_list = lab.read_prompts(prompts, column)
+    on_plan = partial(announce, paid=judge_choice.is_paid)
     with spreading() as spread, progress_bars() as progress:
         loaded = spread(loading.model(model, **backend.arguments))
-        on_plan = partial(announce, paid=choice.is_paid)
-        lab.fuzz(loaded, asked, judge_of(loaded), out, rounds=rounds, progress=progress, on_plan=on_plan, **settings)
+        lab.fuzz(
+            loaded, prompt_list, make_judge(loaded), out, rounds=rounds, progress=progress, on_plan=on_plan, **settings
+        )
     finish(out)

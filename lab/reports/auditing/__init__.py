@@ -1,0 +1,1 @@
+"""The reports of `lab audit`, `lab elicit`, `lab sandbagging` and `lab defection`."""

@@ -1,0 +1,1 @@
+"""The reports of `lab fuzz` and `lab combine`."""
