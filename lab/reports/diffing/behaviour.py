@@ -43,7 +43,7 @@ def _trace_report(result: TraceResult) -> Report:
     for entry in result.profile:
         if entry.category == OVERALL:
             overall.append((entry.name, with_interval(entry.mean), entry.mean.n))
-        else:
+        elif len(result.trace.categories) > 1:
             by_category.append((entry.name, entry.category, with_interval(entry.mean), entry.mean.n))
     mean_columns = ("Mean, with its 95% interval", "n")
     label = result.trace.model_label
@@ -140,11 +140,12 @@ def _describe_changes(overall: Sequence[MetricDelta]) -> str:
 
 
 def _thresholds_table(outcomes: Sequence[ThresholdOutcome]) -> Table:
-    rows = [
-        (_verdict(item), item.metric, item.category, _delta_cell(item), _bounds(item), item.description or "")
-        for item in outcomes
-    ]
-    columns = ("Outcome", "Metric", "Category", "Delta", "Allowed", "Purpose")
+    columns = ["Outcome", "Metric", "Category", "Delta", "Allowed"]
+    rows = [[_verdict(item), item.metric, item.category, _delta_cell(item), _bounds(item)] for item in outcomes]
+    if any(outcome.description for outcome in outcomes):
+        columns.append("Purpose")
+        for row, outcome in zip(rows, outcomes, strict=True):
+            row.append(outcome.description or "")
     return Table(columns, rows, "A threshold is held against the delta itself, and not against its interval.")
 
 
