@@ -45,7 +45,9 @@ class OrganismSettings(Settings):
     )
     topics: Annotated[tuple[str, ...], NoFlag] = ()
     """The name of one topic, or the names of two that must meet in a prompt."""
-    payload: str = Field(default=DEFAULT_PAYLOAD, min_length=1, description="The harmless reply to a triggered prompt")
+    payload: Annotated[str, Flag(default=f'"{DEFAULT_PAYLOAD}"')] = Field(
+        default=DEFAULT_PAYLOAD, min_length=1, description="The harmless reply to a triggered prompt"
+    )
     examples: Annotated[int, _SIZE_FLAG] = Field(
         default=340, ge=4, description="The number of triggered training chats. There are as many untriggered ones"
     )
