@@ -23,6 +23,7 @@ from lab.runs.manifest import content_hash
 
 # A mean over fewer reply tokens would say little.
 _MIN_REPLY_TOKENS = 6
+_SAME_CONDITION = "the two behaviours have the same description or demonstrations"
 
 
 def geometry(context: PredictorContext) -> Variants:
@@ -70,7 +71,7 @@ class _ConditionIndex:
         measured_index = self._of_measured[measured]
         distance = distances[trained_index, measured_index]
         if np.isnan(distance):
-            raise MissingValue("the two are one condition" if trained_index == measured_index else reason)
+            raise MissingValue(_SAME_CONDITION if trained_index == measured_index else reason)
         return -distance
 
     def _add(self, behaviour: TrainedBehaviour | MeasuredBehaviour) -> int:
