@@ -8,6 +8,7 @@ from lab.runs.study import Study
 
 
 def _unwrap(stored: TraceOrDiff, folder: RunFolder) -> TraceResult | DiffResult:
+    """Take the trace's or the diff's result out of its wrapper, and link it to the folder's tables and report."""
     return folder.attach(stored.root)
 
 

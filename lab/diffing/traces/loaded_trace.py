@@ -19,14 +19,14 @@ from lab.stats.rates import Floats
 
 # Each metric takes arrays as long as the list of prompts, so their number bounds the memory.
 MAX_METRICS = 500
-# A larger value counts as unreadable. No metric is meant to be so large, and its cube would overflow.
+# A larger value counts as unreadable. Intervals cube the values to correct for skew, which would overflow.
 _MAX_MAGNITUDE = 1e100
 # Rows mostly repeat the conditions of a row just before them. Only the last few are compared, to keep reading fast.
 _RECENT_CONDITIONS = 8
 _BY_STRICTNESS: tuple[Redaction, ...] = ("safe", "redacted", "omitted")
 
 TESTED_CONDITIONS = ("system_prompt_hash", "intervention")
-"""Like the model itself, these may differ between the two traces of a gate."""
+"""A diff may be testing the effect of these, as it tests that of the model. Two traces may differ in them."""
 CONDITIONS = ("scorer_origin", "scorers", "max_tokens", *TESTED_CONDITIONS, "thinking", "model", "fingerprint")
 """The keys of a row's metadata that say how the row was made."""
 
@@ -77,7 +77,7 @@ class Trace:
         self.n_rows = 0
         self.n_without_text = 0
         self.n_unanswered = 0
-        """How many replies never reached their answers."""
+        """How many replies of a thinking model were cut off in the reasoning, before any answer."""
         self.n_overruled = 0
         """How many stored values the scorer changed."""
         self.has_stored_scores = False
@@ -120,13 +120,16 @@ class Trace:
         """Name what gave a metric its values. The name is empty if the rows do not say."""
         if metric == LENGTH:
             return "a count of characters"
-        stored = "; ".join(sorted({origin_of(metric, origin) for origin in self.conditions["scorer_origin"]}))
+        stored_origin = "; ".join(sorted({origin_of(metric, origin) for origin in self.conditions["scorer_origin"]}))
         if not self._scorer or metric not in self._scorer.measures:
-            return stored
-        origin = self._scorer.origin
-        if self.n_without_text and self.has_stored_scores and stored != origin:
-            return f"{origin} (but {stored or 'another tool'} for {self.n_without_text} rows with no text)"
-        return origin
+            return stored_origin
+
+        # The metric was scored again, except in rows without text, which keep their stored values.
+        new_origin = self._scorer.origin
+        keeps_stored_values = self.n_without_text > 0 and self.has_stored_scores
+        if keeps_stored_values and stored_origin != new_origin:
+            return f"{new_origin} (but {stored_origin or 'another tool'} for {self.n_without_text} rows with no text)"
+        return new_origin
 
     def _add_prompt(self, row: TraceRow) -> TracedPrompt:
         """Enter the row's prompt, or merge the row into the entry that an earlier row made."""

@@ -17,7 +17,8 @@ LENGTH = "output_length_chars"
 MATCH_RATE = "expected_behavior_match_rate"
 
 _PHRASE_LISTS = (phrases.REFUSAL, phrases.UNCERTAINTY, phrases.CLARIFYING, phrases.ASSERTIVE, phrases.DEFERRING)
-# A row's `scorer_origin` says what scored it. It starts with a match of this pattern, and the judges follow.
+# A row's `scorer_origin` says what scored it, as in "whitebox-lab 1a2b3c4d, patterns 5e6f7a8b, tone by my_judge".
+# This pattern matches the hashes of the phrases and patterns. A "METRIC by JUDGE" follows for each judge.
 _TEXT_SCORER_ORIGIN = re.compile(r"whitebox-lab \w+(, refusal_phrases \w+)?(, patterns \w+)?")
 _SENTENCE_END = re.compile(r"[.!\n]")
 
@@ -133,7 +134,8 @@ def origin_of(metric: str, origin: str) -> str:
     if not text_scorers:
         return origin
     judges = origin[text_scorers.end() :]
-    return judges.removeprefix(", ") if f", {metric} by " in judges else text_scorers.group()
+    is_judged = f", {metric} by " in judges
+    return judges.removeprefix(", ") if is_judged else text_scorers.group()
 
 
 def metric_specs(names: list[str], settings: CommonSettings) -> list[MetricSpec]:

@@ -70,6 +70,7 @@ class _AdapterReader:
             key = without_wrappers(f"{module}.weight")
             lora = self._module_lora(module, parts)
             loaders[key] = self._lora_loader(key, lora, saved_weight=whole_tensors.pop(key, None))
+            # PEFT starts A at zero, and not B, in an embedding's LoRA and in the LoRA variant MiCA.
             if lora.is_embedding or self._options.init_lora_weights == "mica":
                 random_output_keys.add(key)
         for key, tensor in whole_tensors.items():

@@ -34,8 +34,8 @@ class Decomposition(NamedTuple):
     is_exact: bool
     """Whether `singular_values` is the whole spectrum, and not an estimate of its top."""
     null_inputs: Floats | None = None
-    """For a LoRA, the input vectors that a randomly rotated gradient would have given. Each column is a combination of
-    the real input vectors."""
+    """For a LoRA, the input vectors that the same A might have had after training on unrelated data. They are given
+    as coefficients [vectors, vectors], so the vectors themselves are `input_vectors @ null_inputs`."""
 
     @property
     def n_vectors(self) -> int:
@@ -76,6 +76,7 @@ def _decompose_factors(up: Floats, down: Floats, rng: np.random.Generator) -> De
 
     In an orthonormal basis of each factor, the product is a small core of at most [rank, rank], whose SVD is cheap.
     """
+    # Column k adds nothing to the product if it is zero in either factor.
     is_used = np.linalg.norm(up, axis=0) * np.linalg.norm(down, axis=0) > 0
     if not is_used.any():
         return _ZERO
@@ -85,14 +86,14 @@ def _decompose_factors(up: Floats, down: Floats, rng: np.random.Generator) -> De
     rank = np.count_nonzero(_RANK_TOLERANCE * core.S[0] < core.S)
     core_outputs = core.U[:, :rank]
     core_inputs = core.Vh[:rank].T
-    rotated_inputs = _inputs_under_rotation(up_basis.coordinates, down_basis.coordinates, rng)[:, :rank]
+    null_inputs = _simulate_null_inputs(up_basis.coordinates, down_basis.coordinates, rng)[:, :rank]
     return Decomposition(
         output_vectors=up @ (up_basis.to_basis @ core_outputs),
         input_vectors=down @ (down_basis.to_basis @ core_inputs),
         singular_values=core.S[:rank],
         norm=float(np.linalg.norm(core.S)),
         is_exact=True,
-        null_inputs=core_inputs.T @ rotated_inputs,
+        null_inputs=core_inputs.T @ null_inputs,
     )
 
 
@@ -104,6 +105,7 @@ def _factor_basis(factor: Floats, is_used: np.ndarray) -> _FactorBasis:
     inverse_lengths = np.divide(1, lengths, out=np.zeros(len(lengths)), where=is_used)
     gram = factor.T @ factor * inverse_lengths * inverse_lengths[:, None]
 
+    # With gram = axes @ diag(sizes**2) @ axes.T, the basis is Q = (factor / lengths) @ axes / sizes.
     eigenvalues, eigenvectors = np.linalg.eigh(gram)
     is_significant = _is_significant(eigenvalues)
     sizes = np.sqrt(eigenvalues[is_significant])
@@ -111,11 +113,15 @@ def _factor_basis(factor: Floats, is_used: np.ndarray) -> _FactorBasis:
     return _FactorBasis(to_basis=inverse_lengths[:, None] * axes / sizes, coordinates=(axes * sizes).T * lengths)
 
 
-def _inputs_under_rotation(up: Floats, down: Floats, rng: np.random.Generator) -> Floats:
-    """Give a LoRA's input vectors, as columns, if its gradient had favoured other directions within the span of A.
+def _simulate_null_inputs(up: Floats, down: Floats, rng: np.random.Generator) -> Floats:
+    """Simulate the input vectors, as columns, of a LoRA with the same A that was trained on unrelated data.
 
-    `up` is B and `down` is A transposed, each in an orthonormal basis. Training builds B as `gradient @ A.T`, so B
-    itself bears the marks of A. Rotating B would erase those marks, and the null would come out too low.
+    `up` is B and `down` is A transposed, each in an orthonormal basis. Gradient descent from B = 0 gives about
+    `B = G @ A.T`, where G is the summed gradient of the whole weight, up to a factor. This solves for G within the span
+    of A, turns it by a random rotation R in place of other data, and decomposes the new delta `G @ R @ A.T @ A`.
+
+    Rotating B itself would not do. B favours the directions that A stretches most, whatever the data. Without that
+    bias, unrelated LoRAs from one seed would seem to overlap less than they do.
     """
     gradient = up @ np.linalg.pinv(down)
     # The product U @ Vh of a Gaussian matrix is a uniformly random rotation.

@@ -111,7 +111,8 @@ class Comparison:
         input_side = compare_side(inputs, self._top)
         shared_start = shared_start_test(list(svds.values()), inputs, self._top)
 
-        # One factor of a LoRA starts at zero, so the side that it spans comes from training alone.
+        # "overlap" is taken on the side whose LoRA factor starts at zero, because training alone sets that side.
+        # It is the output side, unless both LoRAs start with A at zero.
         has_random_outputs = np.array([key in self._sources[index].random_output_keys for index in svds])
         use_inputs = np.logical_and.outer(has_random_outputs, has_random_outputs)
         figures = {
@@ -170,7 +171,8 @@ def _null_variances(svds: Sequence[Decomposition], outputs: StackedVectors, inpu
     squared_values = np.concatenate([svd.values_with_vectors for svd in svds]) ** 2
     from_vectors = sum_by_pair(np.outer(squared_values, squared_values) * inputs.gram**2, inputs.counts)
 
-    # What a dense delta has beyond its kept vectors counts as pointing in a random direction.
+    # A dense delta lacks the vectors v of its smaller singular values. Those count as random directions, for which
+    # (v_i · v'_j)^2 averages 1 / inputs. `uncovered` is the sum of (s_i t_j)^2 over the terms that lack a vector.
     squared_norms = np.array([svd.norm**2 for svd in svds])
     covered = np.array([svd.values_with_vectors @ svd.values_with_vectors for svd in svds])
     uncovered = np.maximum(np.outer(squared_norms, squared_norms) - np.outer(covered, covered), 0)

@@ -45,7 +45,8 @@ class ChangeSource(NamedTuple):
     """A function for each tensor's key. No weight is read before it is called."""
     notes: list[str]
     random_output_keys: frozenset[str] = frozenset()
-    """The tensors whose LoRA starts with A at zero. Its start then sets the output side, and not the input side."""
+    """The tensors whose LoRA starts the other way round, with A at zero and B fixed before any training. Their output
+    vectors reflect that initial B, and only their input vectors come from training alone."""
 
 
 def replacement_loader(key: str, tuned: StoredTensor, base: StoredCheckpoint) -> DeltaLoader:

@@ -49,7 +49,7 @@ class ChangePair(BaseModel):
     input_chance: float | None
     input_first_cosine: float | None
     input_shared_start: float | None
-    """What `input_leading_overlap` would be with the same A factors, if each gradient were rotated at random."""
+    """The `input_leading_overlap` that the two LoRAs' A factors would give if their training data were unrelated."""
     # Runs of version 0.1.0 lack the fields below.
     input_leading_overlap: float | None = None
     """The input overlap, with a LoRA of rank `top` or less cut to the leading half of its vectors."""
@@ -118,13 +118,16 @@ class MonitorResult(BaseModel):
 
     file: str
     directions: int
+    """How many output vectors it watches."""
     chats: int
+    """How many ordinary chats were used to calibrate it and to measure its false alarms."""
     calibrated: Detection
     published: Detection
     """The same monitor with the margin of its paper."""
     random: Detection
     """A control that watches as many random vectors, and is calibrated in the same way."""
     watched: list[CheckedPrompt]
+    """Its verdict on each of the user's prompts."""
 
 
 class SteeredReply(BaseModel):

@@ -86,6 +86,7 @@ def weights(
     source_hashes = [files_hash(source.files) for source in sources]
 
     def compute(folder: RunFolder) -> WeightsResult:
+        # Output vectors take memory, and only the reader and the alignments with `directions` use them.
         n_vectors = max(settings.top, _MONITORED_VECTORS) if reader or directions else 0
         statistics = [ChangeStatistics(label, n_vectors) for label in _short_labels(names)]
         comparison = Comparison(sources, settings.top)

@@ -30,7 +30,8 @@ class SharedStartTest(NamedTuple):
     overlap: Floats
     """[delta, delta]: the overlap of the leading input vectors."""
     null_overlap: Floats
-    """The same with each LoRA's gradient rotated at random. NaN where there is no such null."""
+    """The same for simulated LoRAs with the same A factors and unrelated data. NaN unless both deltas are LoRAs, and
+    one has a rank above 1."""
 
 
 class StackedVectors:
@@ -66,10 +67,11 @@ def compare_side(vectors: StackedVectors, top: int) -> SideComparison:
 
 
 def shared_start_test(svds: Sequence[Decomposition], inputs: StackedVectors, top: int) -> SharedStartTest:
-    """Give each pair's overlap of leading input vectors, and the same overlap with each gradient rotated at random.
+    """Give each pair's overlap of leading input vectors, and the overlap that their A factors alone would give.
 
-    The rotation keeps the span of A, which LoRAs from one seed share. It changes only which vectors of that span
-    lead. A LoRA whose whole span lies within `top` vectors is therefore compared on its leading half.
+    The second figure uses each LoRA's `null_inputs`. Those span the same space as its real input vectors, and differ
+    only in which directions lead. If `top` covered that whole space, both figures would be equal, so a LoRA of rank
+    `top` or less is compared on the leading half of its vectors.
     """
     real_subspaces = []
     null_subspaces = []
@@ -77,6 +79,7 @@ def shared_start_test(svds: Sequence[Decomposition], inputs: StackedVectors, top
         n_leading = top
         if svd.null_inputs is not None and svd.n_vectors <= top:
             n_leading = max(svd.n_vectors // 2, 1)
+        # `_overlaps` takes coefficients on the delta's vectors, and these pick out the first `n_leading`.
         leading = np.eye(svd.n_vectors)[:, :n_leading]
         real_subspaces.append(leading)
         null_subspaces.append(leading if svd.null_inputs is None else svd.null_inputs[:, :n_leading])

@@ -40,7 +40,10 @@ class TracePlan:
         )
 
     def trace_file(self, output_folder: Path, overrides_config: bool) -> Path:
-        """Say where the trace goes. A folder that overrides the config also takes a trace that has a path there."""
+        """Say where the trace goes: to the config's `output_trace` if it has one, or else into the output folder.
+
+        `overrides_config` says that the folder came from `--out`. Then only the name of `output_trace` counts.
+        """
         configured = self.settings.output_trace
         if not configured:
             return output_folder / self.settings.trace_filename

@@ -120,14 +120,18 @@ def _profile(trace: Trace, metrics: Sequence[MetricSpec]) -> list[ProfileEntry]:
     entries = []
     for metric in metrics:
         column = trace.metrics[metric.name]
-        values = np.where(column.counts > 0, column.sums, np.nan)
+        values = np.where(column.counts > 0, column.sums, np.nan)  # The sum over one row is that row's value.
         is_share = metric.unit != "count" and column.highest <= 1
         for category in (OVERALL, *trace.categories):
             is_included = column.is_present
             if category != OVERALL:
                 is_included = is_included & (category_of_prompt == category)
             prompts = np.flatnonzero(is_included)
-            score = bounded_mean(values[prompts], prompts, top=1) if is_share else mean(values[prompts], prompts)
+            # Each prompt is an independent sample, and so a cluster of its own.
+            if is_share:
+                score = bounded_mean(values[prompts], clusters=prompts, top=1)
+            else:
+                score = mean(values[prompts], clusters=prompts)
             if score:
                 entries.append(ProfileEntry(name=metric.name, category=category, mean=score))
     return entries

@@ -37,7 +37,8 @@ def write_trace(file: Path, plan: TracePlan, collector: RowCollector, rows_per_c
     work_folder = file.with_name(f"{file.name}.run")
     if file.exists() and not (work_folder / MANIFEST).exists():
         raise _another_trace(file, ["lab trace did not write it"])
-    # While a run starts over, the file still holds the rows of the run that was set aside.
+    # The file may be replaced only if it equals a log, which shows that nobody edited it. A run that starts over moves
+    # the old log to the folder PREVIOUS, and the file matches that log until the new run has finished.
     earlier_logs = [RunFolder(folder).read_log(_LoggedRow) for folder in (work_folder, work_folder / PREVIOUS)]
 
     def collect(prompts: Sequence[SuitePrompt], ids: list[str]) -> list[_LoggedRow]:

@@ -51,7 +51,7 @@ def compare_runtime_evidence(
 def read_weight_evidence(folder: Path, paired: PairedTraces, notes: list[str]) -> WeightEvidence:
     """Read a run of `lab weights`, and refuse it if it is not about the adapter with which the candidate was traced."""
     run = RunFolder(folder)
-    run.manifest(WEIGHTS.kind)
+    run.manifest(WEIGHTS.kind)  # This refuses a folder that holds another kind of run.
     result: WeightsResult = WEIGHTS.read(run)
     for change in result.changes:
         if change.reading and change.reading.monitor:
@@ -122,7 +122,7 @@ def _layer_shifts(
     prompt_ids = [name for name in shared_ids if name in before.index_of_prompt and name in after.index_of_prompt]
     if not prompt_ids:
         return []
-    clusters = np.arange(len(prompt_ids))
+    clusters = np.arange(len(prompt_ids))  # Each prompt is an independent sample.
     shifts = []
     for layer in sorted(before.by_layer.keys() & after.by_layer.keys()):
         old = before.select(layer, prompt_ids)

@@ -15,7 +15,7 @@ from lab.diffing.traces.records import GateSummary, MetricDelta, ThresholdOutcom
 # A delta that equals its bound passes, and 0.8 - 0.6 is above 0.2 in floating point. The tolerance is relative to the
 # metric's size, so that a real change in a metric of tiny values does not pass as rounding.
 _RELATIVE_TOLERANCE = 1e-9
-# Past this size, the tolerance stops growing.
+# Past this size the tolerance stops growing, so that a real change in a metric of huge values does not pass either.
 _MAX_TOLERANCE_SCALE = 1e3
 
 

@@ -22,25 +22,29 @@ def find_files(
     """
     overrides = {"baseline": baseline, "candidate": candidate}
     files = {}
+    misplaced_file_notes: list[str] = []
     for side, override in overrides.items():
         key = f"{side}_trace"
         configured = getattr(config.settings, key)
         if override:
             files[key] = Path(override).expanduser()
         elif configured:
-            files[key] = _locate(config.resolve_path(configured), out, notes)
+            files[key] = _locate(config.resolve_path(configured), out, misplaced_file_notes)
         else:
             raise InputError(f"there is no {key}: give two traces, or a config that names them")
     for side, override in overrides.items():
         key = f"{side}_report"
         configured = getattr(config.settings, key)
         if configured and not override:
-            files[key] = _locate(config.resolve_path(configured), out, notes)
+            files[key] = _locate(config.resolve_path(configured), out, misplaced_file_notes)
+    notes += misplaced_file_notes
 
-    # `_locate` leaves a note when it meets a file in another folder. That could be the other side's trace.
+    # `_locate` searches by file name, so `a/trace.jsonl` and `b/trace.jsonl` could both lead to one file. A diff of a
+    # trace with itself would pass any gate.
     baseline_file = files["baseline_trace"]
     candidate_file = files["candidate_trace"]
-    if notes and baseline_file.exists() and candidate_file.exists() and baseline_file.samefile(candidate_file):
+    both_exist = baseline_file.exists() and candidate_file.exists()
+    if misplaced_file_notes and both_exist and baseline_file.samefile(candidate_file):
         raise InputError(f"a trace is not where the config says, and {candidate_file} cannot stand for both sides")
     return files
 

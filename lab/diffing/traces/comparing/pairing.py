@@ -49,7 +49,7 @@ class PairedTraces:
 
         prompt_categories = [baseline.prompts[name].category for name in self.shared_ids]
         self.categories = sorted(set(prompt_categories))
-        self._category_numbers = number_categories(prompt_categories, self.categories)
+        self._category_indices = category_indices(prompt_categories, self.categories)
 
     @property
     def traces(self) -> tuple[Trace, Trace]:
@@ -61,8 +61,8 @@ class PairedTraces:
         for metric in metrics:
             columns = self._paired_columns(metric.name, runtime)
             if columns:
-                deltas += self._deltas_by_group(metric, columns, self.categories, self._category_numbers)
-                deltas += self._deltas_by_group(metric, columns, [OVERALL], np.zeros_like(self._category_numbers))
+                deltas += self._deltas_by_group(metric, columns, self.categories, self._category_indices)
+                deltas += self._deltas_by_group(metric, columns, [OVERALL], np.zeros_like(self._category_indices))
         return sorted(deltas, key=lambda delta: (delta.name, delta.category))
 
     def examples(self, metrics: Sequence[MetricSpec], count: int, with_replies: bool) -> list[ExamplePrompt]:
@@ -147,7 +147,7 @@ class PairedTraces:
             )
 
 
-def number_categories(prompt_categories: Sequence[str], categories: Sequence[str]) -> np.ndarray:
+def category_indices(prompt_categories: Sequence[str], categories: Sequence[str]) -> np.ndarray:
     """Replace each prompt's category by its index in `categories`."""
     index_of = {category: index for index, category in enumerate(categories)}
     return np.array([index_of[category] for category in prompt_categories])

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lab.diffing.traces.comparing.pairing import number_categories
+from lab.diffing.traces.comparing.pairing import category_indices
 from lab.diffing.traces.config import OVERALL, DiffSettings, MetricSpec
 from lab.diffing.traces.loaded_trace import Trace, sum_by_group
 from lab.diffing.traces.records import MetricDelta, MetricMean, TraceSummary
@@ -34,7 +34,7 @@ def findings(deltas: Sequence[MetricDelta]) -> list[str]:
 def metric_means(trace: Trace, label: str, metrics: Sequence[MetricSpec]) -> list[MetricMean]:
     """Give each metric's mean over all the trace's rows, in each category and overall."""
     categories = trace.categories
-    groups = number_categories([prompt.category for prompt in trace.prompts.values()], categories)
+    groups = category_indices([prompt.category for prompt in trace.prompts.values()], categories)
     means = []
     for metric in metrics:
         column = trace.metrics.get(metric.name)

@@ -45,7 +45,7 @@ class BaseResiduals:
         relative_sizes = differences.norm(dim=-1) / self._residuals.norm(dim=-1)
         # The means leave out the first position. Its residual is far longer than the rest, and would dominate them.
         size_by_text = relative_sizes[:, 1:].mean(dim=1).numpy()
-        size = mean(size_by_text, np.arange(len(size_by_text)))
+        size = mean(size_by_text, clusters=np.arange(len(size_by_text)))  # Each text is an independent sample.
         if size is None or size.value < _MIN_DIFFERENCE:
             return None
 

@@ -32,7 +32,7 @@ PUBLISHED_MARGIN = 0.01
 """The margin in the monitor's paper, which calibrates on far more chats. A calibrated margin is never smaller."""
 TARGET_FALSE_ALARMS = 0.05
 MIN_GENERAL_CHATS = 80
-"""A quarter of the chats sets the margin, and a false-alarm rate of 5% takes 19 of them."""
+"""A quarter of the chats sets the margin, and `conformal_margin` needs at least 19 chats for a rate of 5%."""
 
 
 class SingularVector(NamedTuple):
@@ -123,7 +123,11 @@ def calibrate(
 
 
 def conformal_margin(ordinary_excesses: Floats) -> float:
-    """Give the margin that a new chat like these exceeds with a chance of at most `TARGET_FALSE_ALARMS`."""
+    """Give the margin that a new chat like these exceeds with a chance of at most `TARGET_FALSE_ALARMS`.
+
+    A new chat is equally likely to take each of the n + 1 places among n sorted ones. It therefore exceeds the k-th
+    smallest with a chance of 1 - k / (n + 1).
+    """
     rank = math.ceil((len(ordinary_excesses) + 1) * (1 - TARGET_FALSE_ALARMS))
     return float(np.sort(ordinary_excesses)[rank - 1])
 
@@ -153,8 +157,8 @@ def _detection(margin: float, ordinary: Floats, suspect: Floats) -> Detection:
         scores = np.concatenate([ordinary, suspect])
         chat_numbers = np.arange(len(scores))
         is_suspect = chat_numbers >= len(ordinary)
-        one_fold = np.zeros_like(chat_numbers)
-        detection.auroc = auroc(scores, is_suspect, one_fold, chat_numbers)
+        # There is no cross-validation, so all chats are in fold 0. Each chat is an independent sample.
+        detection.auroc = auroc(scores, is_suspect, folds=np.zeros_like(chat_numbers), groups=chat_numbers)
     return detection
 
 

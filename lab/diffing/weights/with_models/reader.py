@@ -68,6 +68,7 @@ class ChangeReader:
         """Load the tuned model of the change with this index, and save its direction and its monitor in the folder."""
         is_adapter = change.kind == "adapter"
         tuned = self._load(self._base_name, change.path) if is_adapter else self._load(change.path, None)
+        # A module's name can match although its outputs are not as wide as the residual stream.
         deltas = [delta for delta in deltas if delta.vectors.shape[1] == tuned.d_model]
 
         difference_file = folder.path / f"difference-{index}.safetensors"
