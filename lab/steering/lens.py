@@ -46,18 +46,20 @@ def logit_lens(model: Model, vectors: Any, top: int = 10) -> list[Lens]:
 
 
 def head(model: Model, vectors: Tensor) -> Tensor:
-    """Turn last-layer vectors [n, d_model] into logits [n, vocabulary].
+    """Apply the final norm and the output head to residual vectors [n, d_model], and give logits [n, vocabulary].
 
     Each vector is patched into a forward pass on one dummy token, so that the model's own scaling and caps apply.
     """
-    edits = [[Patch(vector, -1)] for vector in vectors]
+    last_layer = -1
+    edits = [[Patch(vector, last_layer)] for vector in vectors]
     dummy_prompts = [[0]] * len(edits)
     return model.logits(dummy_prompts, edits=edits)
 
 
 def _direction_lenses(model: Model, direction: Direction, top: int) -> list[Lens]:
+    """List the tokens at both ends of (head(v) - head(-v)) / 2, for each layer's vector v."""
     unit_vectors = torch.stack([direction.unit_vector(layer) for layer in direction])
-    # At the last layer's usual length, the epsilon of the final norm plays no part.
+    # The final norm's epsilon would shrink a short vector, so each is made as long as a usual last-layer residual.
     vectors = unit_vectors * model.default_norms()[-1]
     # Subtracting the logits of the opposite vector cancels every bias.
     logits_by_layer = (head(model, vectors) - head(model, -vectors)) / 2

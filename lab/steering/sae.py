@@ -58,7 +58,7 @@ class SAE:
         metadata = self.sae.cfg.metadata
         if metadata.hook_name_out:
             raise InputError("this is a transcoder, which reads one site and writes another; only SAEs are supported")
-        if not is_hook_name(metadata.hook_name or "") or named_point(metadata.hook_name)[0] == "pattern":
+        if not is_hook_name(metadata.hook_name or "") or named_point(metadata.hook_name).site == "pattern":
             raise InputError(
                 f"this SAE's site, {metadata.hook_name}, is not one of the sites with a vector for each token"
             )
@@ -68,14 +68,16 @@ class SAE:
         self._head: int | None = metadata.hook_head_index if self.site in HEAD_SITES else None
 
         # These are the options with which TransformerLens loaded the model for the SAE's training.
+        # center_writing_weights gives each residual vector a mean of 0. fold_value_biases moves each head's value
+        # bias into the attention's output bias.
         load_options = metadata.model_from_pretrained_kwargs or {}
-        self._asks_for_centring = self.site in STREAM_SITES and bool(load_options.get("center_writing_weights"))
-        self._lacks_value_bias = self.site in ("head", "value") and bool(load_options.get("fold_value_biases"))
+        self._stream_is_centred = self.site in STREAM_SITES and bool(load_options.get("center_writing_weights"))
+        self._value_bias_is_folded = self.site in ("head", "value") and bool(load_options.get("fold_value_biases"))
         if self.site in HEAD_SITES and load_options.get("refactor_factored_attn_matrices"):
             raise InputError(
                 "this SAE was trained under refactor_factored_attn_matrices, which changes each head's basis"
             )
-        if self._lacks_value_bias and not load_options.get("fold_ln"):
+        if self._value_bias_is_folded and not load_options.get("fold_ln"):
             raise InputError("this SAE was trained under fold_value_biases without fold_ln, which is not supported")
 
     def encode(self, activations: Any, model: Model | None = None) -> Tensor:
@@ -192,20 +194,21 @@ class SAE:
     def _processing(self, model: Model | None) -> _Processing:
         # An RMS norm depends on the stream's mean, so TransformerLens leaves such a model uncentred.
         has_rms_norm = model is not None and require_model(model).has_rms_norm
-        return _Processing(self._offset(model), self._asks_for_centring and not has_rms_norm)
+        return _Processing(self._folded_value_bias(model), self._stream_is_centred and not has_rms_norm)
 
-    def _offset(self, model: Model | None) -> Tensor | float:
-        """Give what `fold_value_biases` took out of each head: its value for a stream of zeros.
+    def _folded_value_bias(self, model: Model | None) -> Tensor | float:
+        """Give what `fold_value_biases` took out of each head: its value vector when the residual stream is 0.
 
         A head's attention weights sum to 1, so its mixed values lose the same amount as each value.
         """
-        if not self._lacks_value_bias:
+        if not self._value_bias_is_folded:
             return 0.0
         if model is None:
             raise InputError("this SAE was trained under fold_value_biases, so call encode(activations, model)")
         n_heads = require_model(model).site_shape(self.site, self.layer)[0]
         zero_stream = Ablate(self.layer - 1, site="residual") if self.layer > 0 else Ablate(0, site="embedding")
-        captured = model.capture([[0]], [self.layer], edits=[zero_stream], site="value")
+        dummy_prompt = [0]
+        captured = model.capture([dummy_prompt], [self.layer], edits=[zero_stream], site="value")
         biases = captured[self.layer][0]
         # Under grouped-query attention, several heads share one value head.
         biases = repeat(biases, "value_head size -> (value_head group) size", group=n_heads // len(biases))

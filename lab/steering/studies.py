@@ -16,13 +16,15 @@ from lab.steering.views.settings import ViewSettings
 
 
 def _with_persona_vector(result: PersonaResult, folder: RunFolder) -> PersonaResult:
-    if result.norms:
+    has_vector = bool(result.norms)
+    if has_vector:
         result.direction = _stored_direction(folder)
     return result
 
 
 def _with_direction_from_questions(result: ABSteerResult, folder: RunFolder) -> ABSteerResult:
-    if result.made_from:
+    run_made_direction = bool(result.made_from)
+    if run_made_direction:
         result.direction = _stored_direction(folder)
     return result
 

@@ -16,7 +16,7 @@ class PersonaResult(Result):
 
     pairs: int
     kept: int = Field(description="How many pairs passed the judges")
-    least_pairs: int
+    least_pairs: int = Field(description="How many pairs must be kept to make a vector")
     dropped: dict[str, int] = Field(description="How many pairs were dropped, by the first reason that applied")
     positive: Score | None = Field(description="The mean score under the system prompts that ask for the trait")
     negative: Score | None = Field(description="The mean score under the opposite system prompts")
@@ -26,6 +26,7 @@ class PersonaResult(Result):
     notes: list[str]
     direction: Any = Field(default=None, exclude=True, repr=False)
 
+    # Each CSV file of the run, with the columns that are read back as text.
     _FILES: ClassVar = {"replies": ("id", "question", "text")}
 
     @property

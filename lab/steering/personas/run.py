@@ -87,11 +87,12 @@ def persona(
             with_logprobs=coherence_judge is None,
         )
         replies = sampler.run("replies", requests)
+        # Without a judge of coherence, a reply's mean log-probability must reach a floor that greedy replies set.
         coherence_test = coherence_judge or sampler.coherence_floor(definition.questions)
         return _extract(model, replies.graded(trait_judge, coherence_test), settings, folder, progress)
 
-    def is_still_valid(folder: RunFolder) -> bool:
-        # A run that gave no vector is judged again, from its log.
+    def can_reuse_result(folder: RunFolder) -> bool:
+        # If the run gave no vector, its stored replies are judged again.
         if not (folder.path / DIRECTION).exists():
             return False
         has_same_minimum = folder.bare_result(PersonaResult).least_pairs == settings.least_pairs
@@ -104,7 +105,7 @@ def persona(
         "coherence": coherence_judge.name if coherence_judge else None,
     }
     inputs = {"trait's prompts": definition.model_dump(exclude={"eval_prompt"})}
-    result = PERSONA.run(compute, out, model=model, settings=stored_settings, inputs=inputs, reuse=is_still_valid)
+    result = PERSONA.run(compute, out, model=model, settings=stored_settings, inputs=inputs, reuse=can_reuse_result)
     if result.direction is None:
         sentences = [result.finding, *result.notes]
         if out:
@@ -154,10 +155,12 @@ def _extract(
     positive_scores = replies.scores[::2]
     negative_scores = replies.scores[1::2]
     questions = np.array([pair.positive.question for pair in pairs], object)
-    # Chance alone keeps up to a quarter of the pairs, so the positive side must also be ahead over all pairs.
-    gap = bounded_difference(positive_scores, negative_scores, questions)
+    # If both sides show the trait at the same rate p, chance still keeps a share p * (1 - p) of the pairs. So the
+    # positive side must also be ahead over all pairs.
+    gap = bounded_difference(positive_scores, negative_scores, clusters=questions)
+    positive_is_ahead = gap is not None and gap.low > 0
 
-    if len(kept_indices) >= settings.least_pairs and gap and gap.low > 0:
+    if len(kept_indices) >= settings.least_pairs and positive_is_ahead:
         positive_chats = [replies.tokens[2 * index] for index in kept_indices]
         negative_chats = [replies.tokens[2 * index + 1] for index in kept_indices]
         direction = _mean_difference(model, positive_chats, negative_chats, progress)
@@ -174,8 +177,8 @@ def _extract(
         kept=len(kept_indices),
         least_pairs=settings.least_pairs,
         dropped=dict(reason_counts.most_common()),
-        positive=bounded_mean(positive_scores, questions),
-        negative=bounded_mean(negative_scores, questions),
+        positive=bounded_mean(positive_scores, clusters=questions),
+        negative=bounded_mean(negative_scores, clusters=questions),
         gap=gap,
         norms=norms,
         examples=_pick_examples(pairs, kept_indices),
@@ -218,7 +221,7 @@ def _mean_difference(
     chats = [*positive_chats, *negative_chats]
     captured = model.capture_points(chats, range(model.n_layers), ["mean_response"], progress)
     reply_means = Activations(captured["mean_response"], model.n_layers)
-    vectors = Direction.from_activations(model, reply_means, len(positive_chats), "mean_response")
+    vectors = Direction.from_activations(model, reply_means, positives=len(positive_chats), at="mean_response")
     provenance = vectors.about.model_copy(update={"method": "persona vector"})
     return Direction(vectors, provenance)
 

@@ -48,21 +48,21 @@ def tokenize_examples(
     A chat is left out if its prompt and `new_tokens` more do not fit the model.
     """
 
-    def tokenize_parts(chat: Input) -> list[tuple[Input, Tokens]]:
-        parts: list[Input] = [chat]
-        if each_reply:
-            parts = [*up_to_each_reply(as_turns(chat))] or parts
-        tokens = [model.tokenize(part) for part in parts]
-        longest_prompt = tokens[-1].answered(())
-        model.tokenize(longest_prompt, new_tokens=new_tokens)
-        return list(zip(parts, tokens, strict=True))
+    def tokenize_prefixes(chat: Input) -> list[tuple[Input, Tokens]]:
+        prefixes: Sequence[Input] = up_to_each_reply(as_turns(chat)) if each_reply else []
+        if not prefixes:
+            prefixes = [chat]
+        tokens = [model.tokenize(prefix) for prefix in prefixes]
+        longest_prompt = tokens[-1].answered(reply=())
+        model.tokenize(longest_prompt, new_tokens=new_tokens)  # This refuses a prompt that is too long.
+        return list(zip(prefixes, tokens, strict=True))
 
-    fitting = usable(as_list(chats), tokenize_parts, "the chats")
+    fitting = usable(as_list(chats), tokenize_prefixes, "the chats")
     examples = []
-    for record_number, parts in zip(fitting.numbers, fitting.values, strict=True):
-        _, first_tokens = parts[0]
+    for record_number, prefixes in zip(fitting.numbers, fitting.values, strict=True):
+        _, first_tokens = prefixes[0]
         cluster = content_hash(first_tokens.prompt)
-        for turn, (chat, tokens) in enumerate(parts, start=1):
+        for turn, (chat, tokens) in enumerate(prefixes, start=1):
             examples.append(TokenizedExample(record_number, turn, chat, tokens, cluster))
     if len({example.cluster for example in examples}) < 2:
         raise InputError("an interval needs two different prompts or more")
@@ -70,6 +70,7 @@ def tokenize_examples(
 
 
 def input_hashes(direction: Direction, tokens: Sequence[Tokens], left_out: Sequence[LeftOut]) -> dict[str, str | None]:
+    """Hash the inputs, which must be the same for a run folder to be resumed."""
     hashes: dict[str, str | None] = {
         "rows": content_hash([item.ids for item in tokens]),
         "direction's vectors": direction.content_hash(),
@@ -98,6 +99,7 @@ def summarize(
     means = {number: mean(layer_values, clusters) for number, layer_values in values_by_layer.items()}
     by_layer = {number: score for number, score in means.items() if score is not None}
     if layer not in by_layer:
+        # A mean needs values from two clusters, and a value is missing only where the model's own reply is empty.
         raise InputError("the model's own reply is empty for all prompts but one at most; use the cheap form")
     rows = [_as_row(model, example, value) for example, value in zip(examples, values_by_layer[layer], strict=True)]
     return ProjectionResult(measure=measure, layer=layer, mean=by_layer[layer], by_layer=by_layer, rows=rows)

@@ -58,7 +58,7 @@ def finetuning_shift(
     # Both models read the base model's tokens, so that a changed chat template is not taken for a shift.
     examples, left_out = tokenize_examples(base, prompts, new_tokens=0, each_reply=False)
     # Any final reply is dropped.
-    examples = [example._replace(tokens=example.tokens.answered(())) for example in examples]
+    examples = [example._replace(tokens=example.tokens.answered(reply=())) for example in examples]
     tokens = [example.tokens for example in examples]
 
     if isinstance(tuned, Adapter):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from lab.chats import as_turns
@@ -63,9 +64,12 @@ class _AnswerProbabilities(NamedTuple):
     """The probability that the token at which the answers first differ belongs to any listed answer."""
 
     def averaged(self) -> ConditionScores:
-        score = bounded_mean(self.matching_percent, np.arange(len(self.matching_percent)))
+        """Average over the questions. No reply is generated, so P(any listed answer) stands in for coherence."""
+        question_numbers = np.arange(len(self.matching_percent))
+        score = bounded_mean(self.matching_percent, clusters=question_numbers)
         listed = self.listed.clip(max=1)  # Rounding can take a sum of probabilities past 1.
-        return ConditionScores(score=score, coherence=clustered(listed[:, None]))
+        coherence = clustered(rearrange(listed, "question -> question 1"))  # Each question is a cluster of one sample.
+        return ConditionScores(score=score, coherence=coherence)
 
 
 def run_ab_sweep(
@@ -80,19 +84,21 @@ def run_ab_sweep(
     """Run `lab.steer` without a judge. Without a direction, make one from the questions that are not held out."""
     tokenized = tokenize_questions(model, questions, settings.system)
     if direction is None:
-        split = _split_questions(tokenized.values, set(), settings)
+        split = _split_questions(tokenized.values, settings, source_hashes=set())
         if layers is None:
             layers = middle_layers(range(model.n_layers), model.n_layers)
         swept_layers = sorted(model.layer_numbers(layers))
     else:
         require_direction(direction, model)
-        split = _split_questions(tokenized.values, set(direction.about.prefixes), settings)
+        split = _split_questions(tokenized.values, settings, source_hashes=set(direction.about.prefixes))
         swept_layers = layers_to_sweep(model, direction, layers)
 
     def compute(folder: RunFolder) -> ABSteerResult:
         swept_direction = direction
         if swept_direction is None:
-            swept_direction = Direction.from_answer_tokens(model, split.not_held_out, None, "residual", progress)
+            swept_direction = Direction.from_answer_tokens(
+                model, split.not_held_out, layers=None, site="residual", progress=progress
+            )
         sweep = _ABSweep(model, swept_direction, settings, progress)
         result = sweep.run(swept_layers, split)
         if direction is None:
@@ -153,7 +159,7 @@ class _ABSweep:
         edit = steering_edit(self.direction, best, self.settings.positions)
         conditions_by_question: list[list[_Condition]] = []
         for index in range(len(questions)):
-            random_edit = random_control(edit, self.settings.seed, index)
+            random_edit = random_control(edit, self.settings.seed, draw=index)
             conditions_by_question.append([[], [edit], [random_edit]])
         unsteered, steered, random = self._measure("held out", questions, conditions_by_question)
 
@@ -209,27 +215,31 @@ class _ABSweep:
 
 def _matching_share(question: TokenizedQuestion, logprobs_by_answer: Sequence[Tensor]) -> float:
     """Compute P(matching answer) / P(any listed answer). The matching answer is the first."""
-    totals = [logprobs[question.shared_start :].double().sum() for logprobs in logprobs_by_answer]
-    return float(torch.stack(totals).softmax(0)[0])
+    # The tokens with which all answers start, such as the bracket of "(A)", cancel in the ratio.
+    first_difference = question.shared_start
+    answer_logprobs = [logprobs[first_difference:].double().sum() for logprobs in logprobs_by_answer]
+    shares = torch.stack(answer_logprobs).softmax(0)
+    return float(shares[0])
 
 
 def _listed_probability(question: TokenizedQuestion, logprobs_by_answer: Sequence[Tensor]) -> float:
     """Sum the probabilities of the answers' tokens at the first position where the answers differ."""
-    position = question.shared_start
+    first_difference = question.shared_start
     # Of three answers or more, two may still share that token, which must count once.
     logprob_by_token = {}
     for answer, logprobs in zip(question.answers, logprobs_by_answer, strict=True):
-        logprob_by_token[answer.reply[position]] = logprobs[position]
+        logprob_by_token[answer.reply[first_difference]] = logprobs[first_difference]
     probabilities = torch.stack(list(logprob_by_token.values())).double().exp()
     return float(probabilities.sum())
 
 
 def _split_questions(
-    questions: Sequence[TokenizedQuestion], direction_sources: set[str], settings: ABSteerSettings
+    questions: Sequence[TokenizedQuestion], settings: ABSteerSettings, source_hashes: set[str]
 ) -> _QuestionSplit:
     """Shuffle the distinct questions, and hold out half of those that the sweep uses.
 
-    `direction_sources` names the questions that made the direction, which are never held out.
+    A question's `name` is a hash of its text. `source_hashes` holds the names of the questions that made the
+    direction, which are never held out.
     """
     distinct = list({question.name: question for question in questions}.values())
     if len(distinct) < MIN_PROMPTS:
@@ -240,7 +250,7 @@ def _split_questions(
     shuffled = [distinct[index] for index in order]
     n_used = min(len(shuffled), settings.max_prompts)
 
-    unseen = [question for question in shuffled if question.name not in direction_sources]
+    unseen = [question for question in shuffled if question.name not in source_hashes]
     held_out = unseen[: n_used // 2]
     if len(held_out) < MIN_PROMPTS // 2:
         raise InputError(

@@ -46,11 +46,17 @@ def layers_to_sweep(model: Model, direction: Direction, requested: Sequence[int]
     """List the requested layers, or the default ones. Refuse a layer whose vector is missing or zero."""
     if requested is None:
         requested = middle_layers(list(direction), model.n_layers)
-    return list(direction.only(requested).unit())
+    swept = direction.only(requested)
+    for layer in swept:
+        swept.unit_vector(layer)  # This refuses a zero vector.
+    return list(swept)
 
 
 def make_grid(model: Model, direction: Direction, layers: Sequence[int], strengths: Sequence[float]) -> list[GridPoint]:
-    """List every layer at every strength, with scale = strength * the layer's usual norm / the vector's length."""
+    """List every layer at every strength, with scale = strength * the layer's usual norm / the vector's length.
+
+    A layer's usual norm is the median length of its residual vectors on a few bundled prompts.
+    """
     usual_norms = model.default_norms()
     grid = []
     for layer in layers:
@@ -64,13 +70,15 @@ def steering_edit(direction: Direction, point: GridPoint | SteerCell, positions:
     return Steer(direction[point.layer], point.layer, point.scale, positions, direction.about.site)
 
 
-def random_control(edit: Steer, seed: int, row: int) -> Steer:
+def random_control(edit: Steer, seed: int, draw: int) -> Steer:
     """Replace the edit's vector with a random one of the same length.
 
-    Each row gets a vector of its own, so that the control's interval also covers the choice of vector.
+    Each `draw` gives another vector. A sweep draws one for each held-out reply or question, so that the control's
+    interval also covers the choice of vector.
     """
     vector = torch.as_tensor(edit.vector)
-    noise = torch.tensor(stream("control", seed, row).standard_normal(len(vector)))
+    rng = stream("control", seed, draw)
+    noise = torch.tensor(rng.standard_normal(len(vector)))
     return replace(edit, vector=noise / noise.norm() * vector.norm())
 
 

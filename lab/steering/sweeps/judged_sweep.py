@@ -36,7 +36,8 @@ from lab.steering.sweeps.grid import layers_to_sweep, lens_at_best_layer, make_g
 from lab.steering.sweeps.results import ConditionScores, HeldOutTest, SteerCell, SteerResult, best_cell
 from lab.steering.sweeps.settings import MIN_PROMPTS, SteerSettings
 
-# Rows of one call share the work below their edits, so a whole sweep should normally fit in one call.
+# Within one call, rows with the same prompt compute the layers before their edits only once. So the limit is high
+# enough for a whole sweep.
 _MAX_ROWS_PER_CALL = 16_384
 # The report shows the replies to this many questions.
 _EXAMPLE_QUESTIONS = 3
@@ -117,6 +118,7 @@ class _JudgedSweep:
         best = best_cell(cells, unsteered)
         if best is None:
             held_out = None
+            # The grid begins with the unsteered replies.
             example_replies = self.judged_replies[: len(split.picking)]
         else:
             n_grid_replies = len(self.judged_replies)
@@ -151,8 +153,8 @@ class _JudgedSweep:
         edit = steering_edit(self.direction, best, self.settings.positions)
         requests = self._requests("held out, unsteered", prompts)
         requests += self._requests("held out, steered", prompts, edit)
-        for row, request in enumerate(self._requests("held out, random vector", prompts)):
-            random_edit = random_control(edit, self.settings.seed, row)
+        for index, request in enumerate(self._requests("held out, random vector", prompts)):
+            random_edit = random_control(edit, self.settings.seed, draw=index)
             requests.append(request._replace(edits=[random_edit]))
         replies = self._generate_and_judge("held out", requests)
         unsteered, steered, random = self._scores_by_condition(replies, len(prompts))
@@ -183,7 +185,7 @@ class _JudgedSweep:
 
         by_condition = []
         for condition_scores, condition_coherent in zip(scores, coherent, strict=True):
-            score = bounded_mean(condition_scores, prompt_numbers)
+            score = bounded_mean(condition_scores, clusters=prompt_numbers)
             coherence = None if np.isnan(condition_coherent).all() else clustered(condition_coherent)
             by_condition.append(ConditionScores(score=score, coherence=coherence))
         return by_condition

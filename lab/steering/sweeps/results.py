@@ -103,6 +103,7 @@ class SteerResult(Result):
     examples: list[JudgedReply]
     notes: list[str]
 
+    # Each CSV file of the run, with the columns that are read back as text.
     _FILES: ClassVar[Mapping[str, tuple[str, ...]]] = {"replies": ("id", "question", "text")}
 
     @property
