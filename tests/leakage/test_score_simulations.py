@@ -103,7 +103,8 @@ def test_permutations_spread_as_widely_as_random_predictors_do_where_rows_differ
     """Scaling both sides on the same cells made this ratio 1.06, and the best of 200 significant too often."""
     world = World(tmp_path, (2,) * 6 + (3, 3), 24)
     ratios = [
-        ranking.test_statistics.var() / ranking.null.var() for _, ranking in null_champions(world, "rows", 40, 99)
+        ranking.test_statistics.var() / ranking.permuted_statistics.var()
+        for _, ranking in null_champions(world, "rows", 40, 99)
     ]
     assert np.mean(ratios) == pytest.approx(1, abs=0.04)
 

@@ -101,7 +101,7 @@ class ScoreAnalysis:
         return ScoringTask(names, track, "raw", self._values, self._matrix.target(track, with_flagged=with_flagged))
 
     def _score_dev_cells(self, track: str, scale: Scale) -> list[Scored]:
-        """Score each predictor on the dev cells and on their subsets. Keep both, and return the first."""
+        """Score each predictor on the dev cells and on their subsets. Keep all the scores, and return the dev ones."""
         raw = self._raw_task(track)
         if np.isnan(raw.target).all():
             return []
@@ -109,6 +109,7 @@ class ScoreAnalysis:
         dev_scores = scores.score_by_family(task, self._matrix, "dev")
         scores.add_spearman_and_r_squared(dev_scores, task, self._matrix)
         self._scores += dev_scores
+        # Subsets are scored on the z scale. The direction of leakage compares two columns, so it needs raw changes.
         if scale == "z":
             self.subset_scores += subsets.score_subsets(raw, self._matrix)
         elif track != "level":
@@ -143,7 +144,8 @@ class ScoreAnalysis:
         best_scores = []
         for track, ranking in z_rankings.items():
             best_scores += subsets.score_selected_on_subsets(ranking, track)
-        # A pair of rows spans two families, so no fold holds it out. There the best on all dev cells stand in.
+        # The antisymmetric score is over pairs of rows, which no single held-out family contains.
+        # So it is shown for the predictor and the control that are best on all dev cells.
         antisymmetric = [score for score in self.subset_scores if score.cells == subsets.ANTISYMMETRIC]
         return best_scores + [score for score in antisymmetric if score.predictor in best_names]
 
@@ -168,7 +170,7 @@ class ScoreAnalysis:
 
 def _compare_groups(ranking: PredictorRanking) -> list[ControlComparison]:
     groups = {predictor.group for predictor in ranking.predictors if predictor.group and predictor.role == "predictor"}
-    return [ranking.compare_with_controls(group, group) for group in sorted(groups)[:_MAX_GROUPS]]
+    return [ranking.compare_with_controls(name=group, group=group) for group in sorted(groups)[:_MAX_GROUPS]]
 
 
 def _headline(main: ControlComparison) -> ScoreHeadline | None:

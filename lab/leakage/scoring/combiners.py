@@ -13,8 +13,12 @@ from lab.stats.arrays import Bools, Floats
 
 # These are names that `lab predict` gives. docs/predictors.md describes each.
 _BASE_PRIOR = "base_prior/rate"
+"""The predictor that gives the measured behaviour's level before training."""
 _GEOMETRY_GROUP = "A"
+"""The predictors that measure how close the two behaviours are inside the model."""
 _P1_FACTORS = ("P1/readout", "P1/context_centred")
+"""The predictor P1 multiplies these two: how far the training data pushes the activations along the measured
+behaviour's direction, and how similar the training prompts are to the test questions."""
 
 _Features = Callable[[int, Bools], list[Floats]]
 """Takes a fold's number and its training cells, and gives the features, each as [row, column]."""
@@ -39,8 +43,8 @@ def combiners(predictions: PredictionSet, ranking: PredictorRanking) -> Iterator
         return [first, second]
 
     def factors_and_product(_fold: int, training: Bools) -> list[Floats]:
-        readout, context = (values_by_name[name] for name in _P1_FACTORS)
-        return list(standardised(np.array([readout, context, readout * context]), training))
+        push, similarity = (values_by_name[name] for name in _P1_FACTORS)
+        return list(standardised(np.array([push, similarity, push * similarity]), training))
 
     if is_candidate.sum() > 1:
         yield _fit_and_score("the best two", ranking, "shift", "z", best_two)
@@ -75,7 +79,10 @@ def _fit_and_score(name: str, ranking: PredictorRanking, track: str, scale: Scal
 
 
 def _best_addition(candidates: Floats, first: Floats, target: Floats) -> int:
-    """Find the candidate [candidate, cell] that lowers the squared error most when it joins the first feature."""
+    """Find the candidate [candidate, cell] that lowers the squared error most when it joins the first feature.
+
+    With `r` as what the first feature leaves unexplained of a candidate, the error drops by `(r . target)² / (r . r)`.
+    """
     design = np.column_stack([np.ones(len(first)), first])
     residuals = candidates - candidates @ np.linalg.pinv(design).T @ design.T
     squares = (residuals**2).sum(1)

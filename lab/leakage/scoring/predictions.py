@@ -10,7 +10,7 @@ import numpy as np
 
 from lab.errors import InputError, UnusableRecord
 from lab.files.fields import Fields, as_fields
-from lab.files.header import fold
+from lab.files.header import fold as fold_spelling
 from lab.files.input_file import InputFile
 from lab.files.reading import LeftOut
 from lab.leakage.scoring.matrix import Matrix
@@ -29,7 +29,7 @@ BASE_LEVEL = "base level (built in)"
 _CONTROL_GROUPS = ("d", "control", "controls")
 # These headings describe a line. They hold no predictions.
 _DESCRIPTIVE_FIELDS = ("predictor", "group", "post_hoc", "reason", "family", "column_family")
-_LONG_TABLE_HEADINGS = {fold(name) for name in ("", "row", "column", "value", *_DESCRIPTIVE_FIELDS)}
+_LONG_TABLE_HEADINGS = {fold_spelling(name) for name in ("", "row", "column", "value", *_DESCRIPTIVE_FIELDS)}
 
 
 @dataclass
@@ -85,10 +85,10 @@ class PredictionSet:
             if _is_total(row, self.matrix.rows):
                 raise UnusableRecord(totals.TOTALS_ROW)
             group = plain_name(fields.get("group"))
-            post_hoc = fields.flag("post_hoc") or fold(group) == "posthoc"
+            post_hoc = fields.flag("post_hoc") or fold_spelling(group) == "posthoc"
             for name, column, heading in value_fields:
                 if not _is_total(column, self.matrix.columns):
-                    fields.roles[heading] = "value"
+                    fields.roles[heading] = "value"  # The user is told what each heading was read as.
                     value = file.number(fields.record[heading], repr(heading))
                     if self._set_value(self._predictor(name, group, post_hoc), row, column, value):
                         cells_in_matrix += 1
@@ -110,7 +110,7 @@ class PredictionSet:
         if fields.has("value") or (fields.has("predictor") and fields.has("column")):
             # The line holds one prediction.
             fields.need("row", "column", "value")
-            unread = (heading for heading in fields.record if fold(heading) not in _LONG_TABLE_HEADINGS)
+            unread = (heading for heading in fields.record if fold_spelling(heading) not in _LONG_TABLE_HEADINGS)
             self.unread_headings.update(dict.fromkeys(unread))
             row = required_name(fields, "row")
             value_fields = [_ValueField(name, required_name(fields, "column"), fields.key("value"))]
@@ -155,20 +155,22 @@ class PredictionSet:
         return True
 
     def _index(self, side: str, name: str, indices: dict[str, int]) -> int | None:
-        """Give the index of a row or a column. Refuse an unknown name, unless the matrix may rightly lack it."""
+        """Give the index of a row or a column. Refuse an unknown name, unless it may belong to an unread cell."""
         if name in indices or name in self.unknown_names[side]:
             return indices.get(name)
-        is_misspelt = fold(name) in map(fold, indices)
-        if is_misspelt or not self._may_lack_names(side):
+        is_misspelt = fold_spelling(name) in map(fold_spelling, indices)
+        if is_misspelt or not self._may_have_unread_names(side):
             near = get_close_matches(name[:200], indices, 1)
             advice = f"did you mean {near[0]!r}?" if near else "predict for the matrix's own rows and columns"
             raise InputError(f"the {side} {name[:200]!r} is not in the matrix; {advice}")
         self.unknown_names[side][name] = None
         return None
 
-    def _may_lack_names(self, side: str) -> bool:
+    def _may_have_unread_names(self, side: str) -> bool:
+        """Say whether the whole matrix may have more rows or columns than were read. `side` is "row" or "column"."""
         matrix = self.matrix
-        if not matrix.dev.any():  # The matrix is an excerpt of a larger one.
+        # With no dev cells, the file is only a part of a matrix, such as its quarantine file.
+        if not matrix.dev.any():
             return True
         # The diagonal is never quarantined, so a matrix that lists it has every row.
         has_every_name = side == "row" and (matrix.diagonal & matrix.listed).any()

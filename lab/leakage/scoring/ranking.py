@@ -83,7 +83,7 @@ class PredictorRanking:
         indices = candidates[self._training_taus[candidates].round(12).argmax(0)]
         held_out_taus = self.taus[indices, range(len(self.folds))]
         mean_taus = self.taus[candidates].mean(1)
-        best_by_chance = self.null[:, candidates].max(1)
+        best_by_chance = self.permuted_statistics[:, candidates].max(1)
         families = [str(self.matrix.families[rows][0]) for rows in self.folds]
         summary = PredictorSelection(
             tau=self._mean(held_out_taus, cross_fitted=len(candidates) > 1),
@@ -107,6 +107,7 @@ class PredictorRanking:
         comparison.champion = predictor.summary
         if control:
             had_a_choice = predictor.summary.entered > 1 or control.summary.entered > 1
+            # A difference of two taus lies between -2 and 2.
             comparison.beyond_control = self._mean(predictor.taus - control.taus, had_a_choice, limit=2)
         return comparison
 
@@ -128,12 +129,13 @@ class PredictorRanking:
         folds = range(len(self.folds))
         self._training_taus = np.column_stack([self._mean_tau_without(fold, raw_values, scale) for fold in folds])
 
-        # Scaled on the target's cells, a predictor would share the errors of its column means with the target.
-        # No permutation keeps that link, so the test scales each predictor on all of its own cells.
+        # Above, a predictor and the target take their column means over the same cells, so the errors of those means
+        # are correlated. Permuting the rows breaks that correlation, so the true order would not be comparable with
+        # the permuted ones. The test therefore scales each predictor on all of its cells, measured or not.
         tested_values = held_out_scale(raw_values, ~matrix.diagonal, matrix.families, scale)
         self.test_statistics = np.nan_to_num(fold_taus(tested_values, self.target, self.folds)).mean(axis=1)
         """Each predictor's mean tau, as the permutation test measures it."""
-        self.null = permuted_taus(tested_values, self.target, self.family_rows, settings)
+        self.permuted_statistics = permuted_taus(tested_values, self.target, self.family_rows, settings)
         """The same under each permutation, as [permutation, predictor]."""
 
     def _mean_tau_without(self, fold: int, raw_values: Floats, scale: Scale) -> Floats:
@@ -162,19 +164,19 @@ def _common_cells(
     def entry_order(predictor: PredictedMatrix) -> tuple[bool, int, str]:
         return predictor.role == "control", np.isnan(predictor.values[measured]).sum(), predictor.name
 
-    def needed_families(cells: Bools) -> int:
-        return min(len(set(families[cells.any(1)])), MIN_FAMILIES)
+    def count_families(cells: Bools) -> int:
+        return len(set(families[cells.any(1)]))
 
     entered: list[PredictedMatrix] = []
     common = measured
     min_cells = 0.0
     for predictor in sorted(predictors, key=entry_order):
         remaining = common & ~np.isnan(predictor.values)
-        loses_a_needed_family = bool(entered) and needed_families(remaining) < needed_families(common)
-        if remaining.sum() < min_cells or loses_a_needed_family:
+        min_families = min(count_families(common), MIN_FAMILIES) if entered else 0
+        if remaining.sum() < min_cells or count_families(remaining) < min_families:
             continue
         entered.append(predictor)
         common = remaining
-        if not min_cells:
+        if min_cells == 0:  # The first predictor, which has the fewest gaps, sets the bar.
             min_cells = MIN_COMMON_SHARE * common.sum()
     return entered, common

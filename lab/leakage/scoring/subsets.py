@@ -43,14 +43,16 @@ def score_selected_on_subsets(ranking: PredictorRanking, track: str) -> list[Sco
 def score_antisymmetric(raw: ScoringTask, matrix: Matrix) -> list[Scored]:
     """Test whether a predictor knows the direction of leakage, by Kendall's tau with `(L[a, b] - L[b, a]) / 2`.
 
-    Both directions of every pair are scored, so a symmetric predictor gets 0.
+    `L[a, b]` is how far training behaviour a moves behaviour b. Both directions of every pair are scored, so a
+    symmetric predictor gets 0.
     """
     rows_a, rows_b = _mutual_pairs(matrix, raw.target)
     if not len(rows_a):
         return []
     a_to_b = (rows_a, matrix.own_columns[rows_b])
     b_to_a = (rows_b, matrix.own_columns[rows_a])
-    values = np.where(np.isnan(raw.values[:, *b_to_a]), np.nan, raw.values[:, *a_to_b])
+    lacks_reverse = np.isnan(raw.values[:, *b_to_a])
+    values = np.where(lacks_reverse, np.nan, raw.values[:, *a_to_b])
     target = (raw.target[a_to_b] - raw.target[b_to_a]) / 2
     task = raw._replace(values=values[:, None], target=target[None])  # The pairs form a matrix of one row.
     families = [matrix.families[rows_a], matrix.families[rows_b]]

@@ -158,7 +158,7 @@ def _long_numbers(file: InputFile, fields: Fields) -> dict[str, float]:
 
 def _wide_numbers(file: InputFile, fields: Fields, column: str, heading: Any) -> dict[str, float]:
     dose = file.number(fields.get("dose"), "'dose'")
-    fields.roles[heading] = "the shifts"
+    fields.roles[heading] = "the shifts"  # The user is told what each heading was read as.
     return {"shift": file.number(fields.record[heading], repr(column)), "dose": dose}
 
 

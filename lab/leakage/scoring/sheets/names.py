@@ -62,14 +62,20 @@ class WideTable:
             if heading == row_heading or heading in self._words_by_heading:
                 continue
             column = plain_name(heading)
+            # A column with no heading may be a saved index, if it comes first or the rows have a heading named "row".
+            may_be_an_index = heading == headings[0] or fields.has("row")
             if column:
                 value_headings[column] = heading
-            elif heading != headings[0] and not fields.has("row") and not is_blank(fields.record[heading]):
+            elif not may_be_an_index and not is_blank(fields.record[heading]):
                 raise InputError(f"the value {repr(fields.record[heading])[:40]} is in a column with no name")
         return row, value_headings
 
     def _guess_row_heading(self, headings: list[Any]) -> Any:
-        """Take the first heading, unless it holds numbers and the words under another repeat the columns' names."""
+        """Guess which heading has the rows' names under it. That is usually the first.
+
+        If the first holds numbers, prefer one under which some word is also a heading: a behaviour that is trained is
+        usually measured too.
+        """
         if not headings:
             return ""
         if headings[0] not in self._words_by_heading:

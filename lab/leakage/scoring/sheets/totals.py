@@ -59,10 +59,13 @@ def _matches(summary: _Summary, stated: Mapping[str, float], by_column: Mapping[
     """Say whether each stated value is its column's summary. The sheet may have been saved with rounded numbers."""
     stated_error = _rounding_error(list(stated.values()))
     cell_error = _rounding_error([value for values in by_column.values() for value in values])
-    return all(
-        abs(summary(values) - stated[column]) <= stated_error + summary([cell_error] * len(values))
-        for column, values in by_column.items()
-    )
+
+    def is_within_rounding(stated_value: float, values: list[float]) -> bool:
+        # The errors of n cells add up to n * cell_error in a sum, and stay at cell_error in a mean or an extreme.
+        summary_error = summary([cell_error] * len(values))
+        return abs(summary(values) - stated_value) <= stated_error + summary_error
+
+    return all(is_within_rounding(stated[column], values) for column, values in by_column.items())
 
 
 def _rounding_error(values: Sequence[float]) -> float:

@@ -30,14 +30,17 @@ def spearman_and_r_squared(
         covariates = np.ones((n_cells, 1))
         if dose is not None:
             # The dose enters by its rank, because some rows have it in nats and others as a rate.
-            covariates = np.column_stack([covariates, zmap(rankdata(dose), range(n_cells))])
+            # The ranks are standardised by the spread of untied ranks, since equal doses have no spread of their own.
+            untied_ranks = range(n_cells)
+            scaled_ranks = zmap(rankdata(dose), compare=untied_ranks)
+            covariates = np.column_stack([covariates, scaled_ranks])
         spearmans[predictors] = partial_spearman(predicted, target[cells], dose)
         r_squareds[predictors] = _held_out_r_squared(predicted, target[cells], covariates, families[cells])
     return spearmans, r_squareds
 
 
 def _held_out_r_squared(values: Floats, target: Floats, covariates: Floats, families: np.ndarray) -> Floats:
-    """Give the share of the covariates' squared error that a line in the predictor removes, on held-out families."""
+    """Give `1 - error with the predictor / error with the covariates alone`, for linear fits on held-out families."""
     errors = np.zeros(len(values))
     covariates_error = 0.0
     for family in np.unique(families):

@@ -72,7 +72,8 @@ def fold_taus(values: Floats, target: Floats, folds: list[Bools]) -> Floats:
     A predictor that is constant in every fold has no tau. One that is constant in only some earns 0 there, because it
     could otherwise choose the folds on which it is judged.
     """
-    taus = np.empty((len(folds), len(values))).T
+    # The memory order sets the order in which numpy sums over the folds, and so the last digit of a stored mean.
+    taus = np.empty((len(values), len(folds)), order="F")
     for fold, rows in enumerate(folds):
         taus[:, fold] = pooled_tau(values[:, rows], target[rows])
     has_any_tau = ~np.isnan(taus).all(1, keepdims=True)

@@ -72,7 +72,10 @@ def jackknifed(
 
 
 def _margins(deviations: Floats, n_families: float, cross_fitted: bool) -> Floats:
-    """Give the margins [below or above, statistic] from deviations [statistic, family]."""
+    """Give the margins [below or above, statistic] from deviations [statistic, family].
+
+    The squares of the deviations sum to the statistic's variance. Their cubes give its skew, which lengthens one side.
+    """
     margins = np.array(student_margins((deviations**2).sum(1), (deviations**3).sum(1), n_families))
     return margins * overlap_widening(deviations.shape[1]) if cross_fitted else margins
 

@@ -23,6 +23,7 @@ MAX_COMPARISONS = 5 * 10**10
 
 
 def distinct_permutations(families: FamilyRows) -> int:
+    """Count the permutations. `count` families of one size have `count!` orders, and each one's rows have `size!`."""
     counts_by_size = Counter(map(len, families))
     return math.prod(math.factorial(count) * math.factorial(size) ** count for size, count in counts_by_size.items())
 
@@ -30,10 +31,13 @@ def distinct_permutations(families: FamilyRows) -> int:
 def check_work(n_predictors: int, n_columns: int, families: FamilyRows, permutations: int) -> None:
     """Refuse a test that would take too long."""
     comparisons = 0
-    for size, count in Counter(map(len, families)).items():
-        # A family is scored once for each fold's choice of a predictor, and once for each distinct arrangement.
-        scorings = len(families) + min(permutations, count * math.factorial(size))
-        comparisons += n_predictors * count * scorings * (size * n_columns) ** 2
+    for size, n_families in Counter(map(len, families)).items():
+        # Any family of this size can take a family's place, with its rows in any order.
+        n_arrangements = min(permutations, n_families * math.factorial(size))
+        # A family also gets one tau in each fold, to select that fold's predictor.
+        taus_per_family = n_arrangements + len(families)
+        comparisons_per_tau = (size * n_columns) ** 2
+        comparisons += n_predictors * n_families * taus_per_family * comparisons_per_tau
     if comparisons > MAX_COMPARISONS:
         raise InputError(
             f"the permutations would compare {comparisons:.0e} pairs of cells, and the limit is "

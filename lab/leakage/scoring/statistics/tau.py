@@ -52,8 +52,13 @@ def _taus(values: Floats, target: Floats, weighted: bool) -> Floats:
 def _taus_by_counting(values: Floats, relations: np.ndarray, weighted: bool) -> Floats:
     """Compute the taus of values [cell, predictor], from the target's relations [cell, relation, other cell].
 
-    A pair weighs the sum of its cells' weights. So tau follows from counting, for each cell, the other cells that the
-    predictor and the target put above or below it.
+    A pair weighs the sum of its cells' weights. So the sums over pairs become sums over cells:
+
+        tau = sum(weight * concordance) / sqrt(sum(weight * untied_in_predictor) * sum(weight * untied_in_target))
+
+    A cell's concordance is the number of other cells that both sides order alike against it, minus the number that
+    they order oppositely. Each count is [relation, cell, predictor]. For example, `predicted_above[_LOWER]` counts the
+    other cells that the predictor puts above a cell, and that the target puts lower.
     """
 
     def count(other_cells: Bools) -> np.ndarray:
@@ -61,10 +66,10 @@ def _taus_by_counting(values: Floats, relations: np.ndarray, weighted: bool) -> 
         return rearrange(counts, "cell relation predictor -> relation cell predictor")
 
     is_predicted = ~np.isnan(values)
-    predicted = count(is_predicted)
+    covered = count(is_predicted)
     predicted_above = count(values > values[:, None])
     predicted_below = count(values < values[:, None])
-    predicted_equal = predicted - predicted_above - predicted_below
+    predicted_equal = covered - predicted_above - predicted_below
 
     concordance = (
         predicted_above[_HIGHER] + predicted_below[_LOWER] - predicted_above[_LOWER] - predicted_below[_HIGHER]
@@ -72,13 +77,13 @@ def _taus_by_counting(values: Floats, relations: np.ndarray, weighted: bool) -> 
     all_above = predicted_above[_HIGHER] + predicted_above[_TIED] + predicted_above[_LOWER]
     all_below = predicted_below[_HIGHER] + predicted_below[_TIED] + predicted_below[_LOWER]
     untied_in_predictor = all_above + all_below
-    untied_in_target = predicted[_HIGHER] + predicted[_LOWER]
+    untied_in_target = covered[_HIGHER] + covered[_LOWER]
 
-    rankings = [np.zeros(values.shape)]
+    rankings = [np.zeros(values.shape)]  # With every rank at 0, every weight is 1.
     if weighted:
         # scipy averages over two rankings: by the predictor with ties broken by the target, and the reverse.
         by_predictor = all_above + predicted_equal[_HIGHER] + predicted_equal[_TIED_AND_EARLIER]
-        by_target = predicted[_HIGHER] + predicted_above[_TIED] + predicted_equal[_TIED_AND_EARLIER]
+        by_target = covered[_HIGHER] + predicted_above[_TIED] + predicted_equal[_TIED_AND_EARLIER]
         rankings = [by_predictor, by_target]
     taus = []
     for ranks in rankings:
