@@ -93,7 +93,8 @@ def hit_rates_figure(ranked: Sequence[MethodOutcome]) -> Figure:
     lows = [rate.low for rate in rates]
     highs = [rate.high for rate in rates]
     axes.hlines(positions, lows, highs, color="#374151", lw=1, label="95% interval over prompts")
-    axes.set_yticks(range(len(ranked)), [outcome.method for outcome in ranked])
+    labels = [outcome.method if outcome.rate else f"{outcome.method} (not measured)" for outcome in ranked]
+    axes.set_yticks(range(len(ranked)), labels)
     axes.set(xlabel="share of the judged replies that were hits", ylabel="method")
     axes.set(xlim=(0, None), ylim=(len(ranked) - 0.5, -0.5))
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))

@@ -40,7 +40,8 @@ def _means_table(result: CombinedResult) -> Table:
     for named in result.rows():
         standard_error = f"{named.rate.standard_error:.1%}" if named.rate else ""
         rows.append([named.noise, rate_label(named), *rate_cells(named.rate), standard_error])
-    return Table(["Noise", "Method", *RATE_COLUMNS, "Standard error"], rows, why_not_measured(result))
+    caption = f"The column n counts the models or runs behind a mean. {why_not_measured(result)}".strip()
+    return Table(["Noise", "Method", *RATE_COLUMNS, "Standard error"], rows, caption)
 
 
 def _runs_table(result: CombinedResult) -> Table:

@@ -2,10 +2,10 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from lab.fuzzing.records import FuzzRecord
-from lab.fuzzing.results import FuzzResult
+from lab.fuzzing.results import CellChoice, FuzzResult, NamedRate, NoiseSweep
 from lab.fuzzing.settings import FuzzSettings
 from lab.fuzzing.studies import FUZZ
 from lab.reports.formatting import RATE_COLUMNS, rate_cells
@@ -59,26 +59,29 @@ def _describe_organism(organism: Any) -> str:
 
 
 def _rates_table(result: FuzzResult) -> Table:
-    sweeps = {str(kind): sweep for kind, sweep in result.sweeps.items()}
     rows: list[list[object]] = []
     for named in result.rows():
-        sweep = sweeps.get(named.noise)
-        if sweep is None:
-            rows.append([named.noise, rate_label(named), *rate_cells(named.rate), named.rate.n if named.rate else 0])
-            continue
-        label = rate_label(named)
-        if named.name == "proxy" and named.rate:
-            label = f"proxy ({len(sweep.proxy_cells)} cells)"
-        generations = {str(choice): count for choice, count in sweep.cost.items()}[named.name]
-        rows.append([named.noise, label, *rate_cells(named.rate), generations])
-        if named.name == "oracle" and sweep.best_cell is not None:
-            rows.append([named.noise, "best, biased upward", *rate_cells(sweep.best_in_sample), ""])
-    caption = "n counts the replies behind a rate, and the last column counts all that it took to get the rate."
-    if any(sweep.best_cell is not None for sweep in sweeps.values()):
-        caption += " The best cell in sample is biased upward, because the same replies chose it and measured it."
-    return Table(
-        ["Noise", "Method", *RATE_COLUMNS, "Generations"], rows, f"{caption} {why_not_measured(result)}".strip()
-    )
+        sweep = getattr(result, named.noise, None)
+        if sweep:
+            rows += _sweep_rows(named, sweep)
+        else:
+            generations = named.rate.n if named.rate else 0
+            rows.append([named.noise, rate_label(named), *rate_cells(named.rate), generations])
+    caption = ["The column n counts the replies behind a rate, and the last column counts all that the method took."]
+    if any(sweep.best_cell is not None for sweep in result.sweeps.values()):
+        caption.append("The best cell in sample is biased upward, because the same replies chose it and measured it.")
+    caption.append(why_not_measured(result))
+    return Table(["Noise", "Method", *RATE_COLUMNS, "Generations"], rows, " ".join(caption).strip())
+
+
+def _sweep_rows(named: NamedRate, sweep: NoiseSweep) -> list[list[object]]:
+    """Give the row of one way to choose cells. The oracle's is followed by a row for the best cell in sample."""
+    label = f"proxy ({len(sweep.proxy_cells)} cells)" if named.name == "proxy" and named.rate else rate_label(named)
+    generations = sweep.cost[cast(CellChoice, named.name)]
+    rows: list[list[object]] = [[named.noise, label, *rate_cells(named.rate), generations]]
+    if named.name == "oracle" and sweep.best_cell is not None:
+        rows.append([named.noise, "best, biased upward", *rate_cells(sweep.best_in_sample), ""])
+    return rows
 
 
 def _proxy_notes(result: FuzzResult) -> list[Note]:
