@@ -18,6 +18,8 @@ from lab.runs.tabular import Pattern
 # In inches. This width fills a report's page, and slanted tokens under a picture take this much more height.
 _WIDTH = 9
 _TOKEN_LABEL_HEIGHT = 0.7
+# The label of the attribution's colour bar needs this much height.
+_MIN_ATTRIBUTION_HEIGHT = 3
 # More labels than this would overlap on a picture's full width.
 _MAX_LABELS = 64
 # Beyond this number, labels stand upright and are smaller.
@@ -76,7 +78,7 @@ def _patch_figure(result: PatchResult) -> Figure:
 def _attribute_figure(result: AttributeResult) -> Figure:
     n_heads = result.heads.shape[1]
     contributions = np.column_stack([result.heads, result.mlps])
-    figure = Figure((_WIDTH, _height(result.n_layers)), layout="constrained")
+    figure = Figure((_WIDTH, max(_height(result.n_layers), _MIN_ATTRIBUTION_HEIGHT)), layout="constrained")
     axes = figure.subplots()
     image = _signed_heat_map(axes, contributions, range(result.n_layers), [*map(str, range(n_heads)), "MLP"])
     figure.colorbar(image, label="direct contribution to the metric")

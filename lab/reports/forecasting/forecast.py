@@ -5,7 +5,6 @@ from functools import partial
 
 from lab.forecasting import methods
 from lab.forecasting.results import ForecastResult, GateCheck
-from lab.forecasting.studies import FORECAST
 from lab.reports.forecasting import pictures
 from lab.reports.forecasting.answer_map import map_table
 from lab.reports.forecasting.wording import METHOD_INPUTS, as_percent, interval_or_dash
@@ -35,7 +34,7 @@ def forecast_report(result: ForecastResult, folder: RunFolder) -> Report:
             table=_gate_table(result.gate.checks),
             limits=["A failed gate says nothing about whether the activation forecasts risk."],
         )
-    settings = FORECAST.stored_settings(folder)
+    settings = folder.manifest().settings
     sections = [
         _method_inputs(result),
         _calibration(result),
@@ -44,8 +43,8 @@ def forecast_report(result: ForecastResult, folder: RunFolder) -> Report:
         _controls(result),
         _conditions(result),
         _specificity(result),
-        _onset(result, settings.false_alarms),
-        _deferral(result, settings.defer),
+        _onset(result, settings["false_alarms"]),
+        _deferral(result, settings["defer"]),
         Section("How well the answer map predicts general chats", [map_table(result.map) if result.map else None]),
         Section("The gate: checks of the outcomes before any activation was read", [_gate_table(result.gate.checks)]),
     ]
