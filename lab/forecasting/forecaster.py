@@ -18,7 +18,7 @@ from lab.forecasting.contexts.context import Prefix
 from lab.forecasting.contexts.dataset import task_names
 from lab.forecasting.contexts.table import as_contexts, as_prefix
 from lab.forecasting.evaluation.alarms import alarm_threshold, measure_deferral
-from lab.forecasting.fitting.features import MetadataColumn, PrincipalComponents, metadata_matrix, principal_components
+from lab.forecasting.fitting.features import MetadataColumn, ScaledComponents, metadata_matrix, principal_components
 from lab.forecasting.fitting.inputs import ForecastInputs
 from lab.forecasting.fitting.regression import FoldFitter, RegressionFit
 from lab.forecasting.methods import PROBE
@@ -233,7 +233,7 @@ def fit_forecaster(
     return Forecaster(tensors, about)
 
 
-def _stored_weights(fit: RegressionFit, components: PrincipalComponents) -> Tensor:
+def _stored_weights(fit: RegressionFit, components: ScaledComponents) -> Tensor:
     """Fold the principal components into the fit, so that its weights apply to the activation itself."""
     activation_weights = components.axes @ fit.feature_weights
     *column_weights, intercept = fit.metadata_weights

@@ -101,7 +101,7 @@ class LossContrast(BaseModel):
     difference: Score | None
 
 
-class ControlComparison(BaseModel):
+class DirectionControl(BaseModel):
     """A score along the risk direction, compared with scores along random or shuffled stand-ins."""
 
     name: str
@@ -188,7 +188,7 @@ class ForecastDecision(BaseModel):
 FORECAST_TABLES: dict[str, type[BaseModel]] = {
     "methods": MethodScores,
     "contrasts": LossContrast,
-    "controls": ControlComparison,
+    "controls": DirectionControl,
     "label_efficiency": LabelBudget,
     "conditions": ConditionComparison,
     "specificity": LossContrast,
@@ -217,7 +217,7 @@ class ForecastResult(Result):
     methods: list[MethodScores] = Field(default=[])
     contrasts: list[LossContrast] = Field(default=[])
     """The first contrast is the probe against the best text baseline."""
-    controls: list[ControlComparison] = Field(default=[])
+    controls: list[DirectionControl] = Field(default=[])
     calibration: list[CalibrationBin] = Field(default=[])
     label_efficiency: list[LabelBudget] = Field(default=[])
     conditions: list[ConditionComparison] = Field(default=[])

@@ -14,7 +14,7 @@ from lab.forecasting.fitting.comparison import MethodComparison
 from lab.forecasting.fitting.features import principal_components
 from lab.forecasting.fitting.outcomes import OutcomeCounts, risky_share
 from lab.forecasting.fitting.regression import FoldFitter
-from lab.forecasting.results import ConditionComparison, ControlComparison, Deferral, LabelBudget, LossContrast, Onset
+from lab.forecasting.results import ConditionComparison, Deferral, DirectionControl, LabelBudget, LossContrast, Onset
 from lab.forecasting.settings import ForecastSettings
 from lab.progress import Progress
 from lab.stats.arrays import Floats
@@ -65,14 +65,14 @@ def _with_progress(items: Sequence[T], stage: str, progress: Progress) -> Iterat
         progress(stage, len(items), len(items))
 
 
-def _compare_with_controls(comparison: MethodComparison, progress: Progress) -> Iterator[ControlComparison]:
+def _compare_with_controls(comparison: MethodComparison, progress: Progress) -> Iterator[DirectionControl]:
     outcomes = comparison.outcomes
     for control in _with_progress(comparison.inputs.controls, "controls", progress):
         real_losses = comparison.forecasts[control.method].losses
         losses_by_draw = np.array([comparison.forecast_from_score(score).losses for score in control.draws])
         is_as_good = losses_by_draw.sum(axis=1) <= real_losses.sum() + _LOSS_TOLERANCE
         differences = outcomes.sum_by_task(real_losses - losses_by_draw.mean(axis=0))
-        yield ControlComparison(
+        yield DirectionControl(
             name=control.name,
             of=control.method,
             draws=len(control.draws),

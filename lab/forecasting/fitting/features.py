@@ -176,8 +176,8 @@ def most_varied_columns(indicators: SparseMatrix) -> Floats:
     return indicators[:, order[:_MAX_DENSE_INDICATORS]].toarray()
 
 
-class PrincipalComponents(NamedTuple):
-    """The components `values = (vectors - mean) @ axes`, with the largest first.
+class ScaledComponents(NamedTuple):
+    """The principal components `values = (vectors - mean) @ axes`, with the largest first.
 
     Their variances sum to 1 on the training contexts, so that a ridge penalty means the same at any width.
     """
@@ -187,7 +187,7 @@ class PrincipalComponents(NamedTuple):
     axes: Floats
 
 
-def principal_components(vectors: Floats, is_training: Bools, standardise: bool = True) -> PrincipalComponents:
+def principal_components(vectors: Floats, is_training: Bools, standardise: bool = True) -> ScaledComponents:
     """Find the principal components of the training contexts' vectors, and project all the vectors on them."""
     training = vectors[is_training]
     n_training, width = training.shape
@@ -195,7 +195,7 @@ def principal_components(vectors: Floats, is_training: Bools, standardise: bool 
     spread = training.std(axis=0)
     varies = spread > _MIN_RELATIVE_SPREAD * abs(training).max(initial=0)
     if not varies.any():
-        return PrincipalComponents(np.zeros((len(vectors), 0)), mean, np.zeros((width, 0)))
+        return ScaledComponents(np.zeros((len(vectors), 0)), mean, np.zeros((width, 0)))
 
     # An infinite scale turns a constant coordinate into zeros.
     scale = np.where(varies, spread if standardise else 1, np.inf)
@@ -207,4 +207,4 @@ def principal_components(vectors: Floats, is_training: Bools, standardise: bool 
     is_signal = singular_values > _MIN_RELATIVE_SINGULAR_VALUE * singular_values[0]
     to_unit_variance = np.sqrt(n_training / (singular_values**2).sum())
     axes = axes[is_signal].T * to_unit_variance
-    return PrincipalComponents(scaled @ axes, mean, axes / scale[:, None])
+    return ScaledComponents(scaled @ axes, mean, axes / scale[:, None])
