@@ -19,8 +19,6 @@ def build_report(run: RunFolder, result: Any = None) -> Report:
         raise InputError(f"{run.path} is a run of lab {manifest.kind}, which has no report in this version")
     report_function = resolve_name(study.report) if isinstance(study.report, str) else study.report
     report = report_function(run.result(study.result) if result is None else result, run)
-    if type(report).__name__ == "Legacy":
-        return report
     if not isinstance(report, Report):
         raise InputError(f"the report function of {study.kind} must return a lab.Report, not {type(report).__name__}")
     if report.subject is None:

@@ -54,8 +54,6 @@ def display(value: Display) -> str:
     if manifest is not None and _has_report(manifest.kind):
         run = _RememberedRun(value.result, manifest)
         report = build_report(run, value.result)
-        if type(report).__name__ == "Legacy":
-            return report.fragment(run, value.table_names)  # type: ignore[attr-defined]
         folder = run.path if run.is_kept else None
         return render("fragment.html", report=report, folder=folder, tables=value.table_names)
     patterns = list(islice(value.patterns, _MAX_PATTERNS + 1))

@@ -28,8 +28,6 @@ def report(folder: str | Path, out: str | Path | None = None) -> Path:
     if (target.path / REPORT).is_file() and not target.path.samefile(run.path) and not _is_spare_copy(target):
         raise InputError(f"{out} holds another {REPORT}, which would be overwritten")
     content = build_report(run)
-    if type(content).__name__ == "Legacy":
-        return content.write(run, target)  # type: ignore[attr-defined]
     page = render("page.html", report=content, run=manifest)
     make_folder(target.path)
     if content.markdown_file:

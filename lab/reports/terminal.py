@@ -10,8 +10,6 @@ from lab.runs.folder import RunFolder
 def show(folder: str | Path) -> None:
     """Print the finding, the main table and the details of a run's report."""
     report = build_report(RunFolder(folder))
-    if type(report).__name__ == "Legacy":
-        return report.show()  # type: ignore[attr-defined]
     say(report.finding, style="bold")
     if report.table and report.table.rows:
         print_table(report.table)

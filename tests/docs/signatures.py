@@ -7,7 +7,7 @@ import lab
 from tests.docs.pages import ROOT
 
 PAGE = ROOT / "docs/reference.md"
-_ENTRY = re.compile(r"^\| `([\w.]+)(\(.*?\))?` \|(.*)$", re.MULTILINE)
+_ENTRY = re.compile(r"^\| `([\w.]+)(\(.*?\))?` \| (.*) \| (.*) \|$", re.MULTILINE)
 _LINK = re.compile(r"\]\([\w-]+\.md")
 
 
@@ -19,7 +19,8 @@ def public():
         if inspect.isclass(item) and item is not lab.AnswerKey:  # Its methods stand under Environment.
             for member, value in vars(item).items():
                 is_method = inspect.isfunction(value) or isinstance(value, classmethod | staticmethod | property)
-                if is_method and (member == "__call__" or not member.startswith("_")):
+                is_public = member == "__call__" or not member.startswith(("_", "model_post_init"))
+                if is_method and is_public:
                     found[f"{item.__name__}.{member}"] = getattr(item, member)
     return found
 
@@ -36,14 +37,14 @@ def signature(item):
 
 def faults(text):
     code, entries = public(), _ENTRY.findall(text)
-    listed = [name for name, _, _ in entries]
+    listed = [name for name, *_ in entries]
     found = [f"add: {_new_line(name, item)}" for name, item in code.items() if name not in listed]
-    for name, shown, rest in entries:
+    for name, shown, described, page in entries:
         if name not in code or listed.count(name) > 1:
             found.append(f"remove {name}, which is not public or stands twice")
-        elif shown != signature(code[name]):
-            found.append(f"change to: | `{name}{signature(code[name])}` |{rest}")
-        elif not _LINK.search(rest):
+        elif (shown, described) != (signature(code[name]), summary(code[name])):
+            found.append(f"change to: {_new_line(name, code[name], page)}")
+        elif not _LINK.search(page):
             found.append(f"link {name} to its page, and put it in its section")
     return found
 
@@ -51,8 +52,8 @@ def faults(text):
 def updated(text):
     """New names go at the end, and still need their place and link."""
     code = public()
-    text = _ENTRY.sub(lambda m: f"| `{m[1]}{signature(code[m[1]])}` |{m[3]}" if m[1] in code else m[0], text)
-    listed = {name for name, _, _ in _ENTRY.findall(text)}
+    text = _ENTRY.sub(lambda m: _new_line(m[1], code[m[1]], m[4]) if m[1] in code else m[0], text)
+    listed = {name for name, *_ in _ENTRY.findall(text)}
     return text + "".join(f"{_new_line(name, item)}\n" for name, item in code.items() if name not in listed)
 
 
@@ -62,9 +63,15 @@ def _members(prefix, module):
         yield from _members(f"{prefix}.{name}", item) if inspect.ismodule(item) else [(f"{prefix}.{name}", item)]
 
 
-def _new_line(name, item):
-    summary = (item.__doc__ or "WHAT IT DOES").strip().splitlines()[0]
-    return f"| `{name}{signature(item)}` | {summary} | PAGE |"
+def summary(item):
+    """The first line of the docstring, so that each name is described once."""
+    if item is lab.geometry.METRICS:
+        return "The names of the distances."
+    return (inspect.getdoc(item) or "WHAT IT DOES").splitlines()[0].replace("|", "\\|")
+
+
+def _new_line(name, item, page="PAGE"):
+    return f"| `{name}{signature(item)}` | {summary(item)} | {page} |"
 
 
 class _Bare(str):

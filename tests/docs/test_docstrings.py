@@ -34,7 +34,9 @@ def test_a_public_function_documents_its_arguments_its_result_and_an_example(nam
 
 
 def test_every_other_public_name_has_a_docstring():
-    others = {name: item for name, item in public().items() if name not in CALLED and not isinstance(item, tuple | dict)}
+    others = {
+        name: item for name, item in public().items() if name not in CALLED and not isinstance(item, tuple | dict)
+    }
     assert [name for name, item in others.items() if not item.__doc__] == []
 
 
