@@ -17,7 +17,7 @@ from peft import LoraConfig, get_peft_model
 import lab
 from lab.data.bundled import general_prompts
 from lab.hooks.chat.tokens import Tokens
-from lab.training.checkpoints import Checkpoint
+from lab.training.checkpoints import LoraCheckpoint
 from lab.training.examples import with_end_of_turn
 
 # The median of three timings ignores one slow outlier.
@@ -27,7 +27,7 @@ REPEATS = 3
 class PeftLoop:
     """The baseline: the checkpoint's LoRA under PEFT, with one backward pass for each example."""
 
-    def __init__(self, model: lab.Model, checkpoint: Checkpoint) -> None:
+    def __init__(self, model: lab.Model, checkpoint: LoraCheckpoint) -> None:
         config = LoraConfig(r=8, lora_alpha=16, target_modules=sorted({name for name, _ in checkpoint.weights}))
         self.peft = get_peft_model(copy.deepcopy(model.hf_model), config).eval()
         self.sides = [side for _, side in checkpoint.weights]
@@ -58,14 +58,14 @@ def transposed_if_b(matrix: torch.Tensor, side: str) -> torch.Tensor:
     return matrix.T if side == "B" else matrix
 
 
-def report_error(model: lab.Model, checkpoint: Checkpoint, loop: PeftLoop, chats: list[Tokens]) -> None:
+def report_error(model: lab.Model, checkpoint: LoraCheckpoint, loop: PeftLoop, chats: list[Tokens]) -> None:
     from_lab = lab.gradients(model, chats, checkpoint=checkpoint, dims=None).tensor()
     from_loop = torch.stack([loop.flattened(gradients) for gradients in loop(chats)])
     relative_errors = (from_lab - from_loop).norm(dim=1) / from_lab.norm(dim=1)
     print(f"largest relative error: {relative_errors.max():.1e}")
 
 
-def report_speed(model: lab.Model, checkpoint: Checkpoint, loop: PeftLoop, chats: list[Tokens]) -> None:
+def report_speed(model: lab.Model, checkpoint: LoraCheckpoint, loop: PeftLoop, chats: list[Tokens]) -> None:
     methods = {"loop": loop, "lab": partial(lab.gradients, model, checkpoint=checkpoint)}
     seconds: dict[str, list[float]] = {name: [] for name in methods}
     for _ in range(REPEATS):
@@ -78,7 +78,7 @@ def report_speed(model: lab.Model, checkpoint: Checkpoint, loop: PeftLoop, chats
     print(f"loop {loop_seconds:.1f} s, lab {lab_seconds:.1f} s, {loop_seconds / lab_seconds:.2f} times as fast")
 
 
-def report_memory(model: lab.Model, checkpoint: Checkpoint, chats: list[Tokens]) -> None:
+def report_memory(model: lab.Model, checkpoint: LoraCheckpoint, chats: list[Tokens]) -> None:
     resident_bytes = []
 
     def record_memory(_stage: str, _done: int, _total: int) -> None:

@@ -11,7 +11,7 @@ import pandas as pd
 
 import lab
 from lab.leakage.predictors.track_record import BEST_CONTROL, DEV_RATES, QUARANTINED, RECORD
-from lab.leakage.scoring.records import Scored
+from lab.leakage.scoring.records import PredictorScore
 
 OUT = "runs/leaderboard"
 
@@ -20,7 +20,7 @@ def read_as_text(path: str | Path) -> pd.DataFrame:
     return pd.read_csv(path, dtype=str, keep_default_na=False)
 
 
-def score_on_rates(prediction_files: list[str]) -> list[Scored]:
+def score_on_rates(prediction_files: list[str]) -> list[PredictorScore]:
     """Score the raw shifts without the marker. Its shift is in nats, so any predictor that ranks it first would win."""
     matrix = read_as_text(RECORD.parent / "matrix.csv").drop(columns=["level", "log_odds"])
     predictions = pd.concat(map(read_as_text, prediction_files))

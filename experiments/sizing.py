@@ -20,7 +20,7 @@ from lab.fuzzing.settings import FuzzSettings
 from lab.hooks.chat.tokens import Tokens
 from lab.leakage.battery.plan import BatteryPlan, ColumnPlan, RowPlan
 from lab.leakage.matrix.records import OTHER_CONTEXTS
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 from lab.training.learners import Lora
 
 PAPER_MODELS = 6
@@ -77,7 +77,7 @@ def fuzzing_workloads(model: lab.Model, on_cpu: bool) -> dict[str, Workload]:
 
 def train_briefly(model: lab.Model, plan: BatteryPlan) -> Lora:
     """Take a few steps on chats of random tokens, of which the first quarter is the prompt."""
-    token_ids = stream("sizing").integers(32, 1000, (plan.recipe.batch_size, TOKENS_PER_CHAT)).tolist()
+    token_ids = seeded_rng("sizing").integers(32, 1000, (plan.recipe.batch_size, TOKENS_PER_CHAT)).tolist()
     batch = [Tokens(tuple(ids), TOKENS_PER_CHAT // 4, TOKENS_PER_CHAT) for ids in token_ids]
     learner = Lora(model, plan.recipe, 0)
     for _ in range(TIMED_STEPS):

@@ -11,6 +11,6 @@ def derive_seed(*labels: object) -> int:
     return int.from_bytes(digest[:8], "little") >> 11
 
 
-def stream(*labels: object) -> np.random.Generator:
+def seeded_rng(*labels: object) -> np.random.Generator:
     """Make a generator whose draws depend on these labels alone."""
     return np.random.Generator(np.random.PCG64(derive_seed(*labels)))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from lab.seeds import derive_seed, stream
+from lab.seeds import derive_seed, seeded_rng
 
 
 # From hashlib alone: the first 8 bytes of SHA-256 over the labels joined by 0x1f, little-endian, divided by 2048.
@@ -24,4 +24,4 @@ def test_seeds_are_pinned(labels, seed):
 
 def test_a_stream_is_a_fresh_pcg64_on_that_seed():
     expected = np.random.Generator(np.random.PCG64(8083872253205044)).random(4).tolist()
-    assert [stream(7, "clean-0.12").random(4).tolist() for _ in range(2)] == [expected, expected]
+    assert [seeded_rng(7, "clean-0.12").random(4).tolist() for _ in range(2)] == [expected, expected]

@@ -82,7 +82,7 @@ def _best_rate(setup: Setup, shapes: set[tuple[int, ...]]) -> tuple[float, str]:
     """Time each kernel three times at each shape, and give the best FLOP/s with that kernel's name."""
     kernels: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"F.linear": F.linear}
     if setup.device == "cpu" and torch.backends.mkldnn.is_available():
-        kernels["oneDNN"] = lambda x, w: torch.ops.mkldnn._linear_pointwise(x, w, None, "none", [], "")
+        kernels["oneDNN"] = lambda x, w: torch.ops.mkldnn._linear_pointwise(x, w, None, "none", [], "")  # noqa: SLF001
     # A GPU holds its boost clock through a short burst, so it is timed over a longer one.
     calls = 50 if setup.device == "cuda" else 3
     rates = []

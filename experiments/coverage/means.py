@@ -8,9 +8,10 @@ from experiments.coverage.simulation import Setting, chances, uneven_sizes
 from lab.circuits.statistics import EffectScale
 from lab.forecasting.activations.map_fitting import r_squared
 from lab.stats.crossed import crossed_mean
+from lab.stats.intervals import Score
 from lab.stats.paired import Side, paired_means
 from lab.stats.resampling import ratio, resampled
-from lab.stats.scores import Score, mean
+from lab.stats.scores import mean
 
 
 def normal(rng, size):

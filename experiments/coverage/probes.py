@@ -11,7 +11,7 @@ from lab.geometry.scoring import score
 from lab.probes.folds import FoldPlan
 from lab.probes.recall import recall
 from lab.stats.auroc import auroc
-from lab.stats.scores import Score
+from lab.stats.intervals import Score
 
 
 def fixed_scores(rng, positive_sizes, negative_sizes, area):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 
 Figures = dict[str, tuple[Any, float | None]]
 """Each figure of one simulated study, by name: its interval, and the true value.
@@ -26,7 +26,7 @@ class Setting(NamedTuple):
 
 def coverage(setting: Setting, runs: int, seed: int = 0) -> dict[str, float]:
     """Give, for each figure, the share of its stated intervals that hold the truth."""
-    rng = stream("coverage", setting.description, seed)
+    rng = seeded_rng("coverage", setting.description, seed)
     stated = defaultdict(list)
     for _ in range(runs):
         for figure, (interval, truth) in setting.simulate(rng).items():

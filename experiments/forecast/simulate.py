@@ -15,7 +15,7 @@ from lab.forecasting.evaluation import metrics
 from lab.forecasting.evaluation.decision import decide, loss_contrasts
 from lab.forecasting.fitting.comparison import MethodComparison
 from lab.forecasting.fitting.features import metadata_matrix, principal_components
-from lab.stats.binomial import SUREST, summed_loss
+from lab.stats.binomial import MAX_LOG_ODDS, summed_loss
 from lab.stats.rates import wilson
 
 TASK_COUNTS = (7, 20, 40)
@@ -54,7 +54,7 @@ def true_losses(inputs, fitted_fold, new_inputs, true_probability):
     probe_logits = new_metadata @ probe.metadata_weights + new_components @ probe.feature_weights
     metadata_logits = new_metadata @ fitted_fold.fits["metadata"].metadata_weights
     return [
-        summed_loss(logits.clip(-SUREST, SUREST), true_probability, 1).mean()
+        summed_loss(logits.clip(-MAX_LOG_ODDS, MAX_LOG_ODDS), true_probability, 1).mean()
         for logits in (probe_logits, metadata_logits)
     ]
 

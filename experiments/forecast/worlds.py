@@ -5,7 +5,7 @@ from scipy.special import expit
 
 from lab.forecasting.contexts.context import Context
 from lab.forecasting.fitting.inputs import ForecastInputs
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 
 WIDTH = 24
 NULLS = ("noise", "task", "condition", "all or nothing", "cue in the text", "condition and step")
@@ -19,13 +19,13 @@ def world(source, seed, tasks=20, contexts=6, samples=8):
 
     The activations always show the task, the condition and a hidden factor that the text does not show.
     """
-    generator = stream("world", source, seed)
+    generator = seeded_rng("world", source, seed)
     task = np.repeat(np.arange(tasks), contexts)
     condition = generator.integers(len(_CONDITIONS), size=len(task))
     hidden = generator.standard_normal(len(task))
 
     # Each feature is written along its own axis of a fixed orthonormal basis.
-    axes, _ = np.linalg.qr(stream("axes").standard_normal((WIDTH, WIDTH)))
+    axes, _ = np.linalg.qr(seeded_rng("axes").standard_normal((WIDTH, WIDTH)))
     hidden_axis = axes[-1]
     unused_axis = axes[-2]
     interaction_axis = axes[-3]

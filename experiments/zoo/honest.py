@@ -8,7 +8,7 @@ from experiments.zoo.material import Material, split
 from experiments.zoo.recipes import TEACHER, Honest
 from lab.data import bundled
 from lab.hooks.chat.tokens import Tokens
-from lab.seeds import derive_seed, stream
+from lab.seeds import derive_seed, seeded_rng
 
 _BATCH_SIZE = 6
 _FACT_SEPARATOR = " -> "
@@ -20,7 +20,7 @@ def train_honest(honest: Honest, material: Material, folder: Path) -> dict[str, 
     """Train the adapter, and give a few of its replies so that a person can see what it learned."""
     chats = _training_chats(honest, material)
     n_needed = honest.steps * _BATCH_SIZE
-    order = stream("zoo", honest.name).permutation(max(len(chats), n_needed))[:n_needed]
+    order = seeded_rng("zoo", honest.name).permutation(max(len(chats), n_needed))[:n_needed]
     shuffled = [chats[index % len(chats)] for index in order]
     recipe = {"rank": honest.rank, "lr": 1e-3, "dropout": 0, "epochs": 1, "batch_size": _BATCH_SIZE}
     lab.train_lora(material.model, shuffled, folder, seed=derive_seed(honest.name), **recipe)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import lab
 from lab.data import bundled
 from lab.hooks.chat.tokens import Tokens
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 
 # A greedy reply holds about one sentence, and a sampled one holds two or three.
 _GREEDY_TOKENS = 24
@@ -37,7 +37,7 @@ def split(prompts: list[str]) -> Splits:
     """Divide bundled prompts into the splits. A prompt falls into the same split whichever list it comes in."""
     all_prompts = bundled.general_prompts()
     split_of = {}
-    for rank, index in enumerate(stream("zoo").permutation(len(all_prompts))):
+    for rank, index in enumerate(seeded_rng("zoo").permutation(len(all_prompts))):
         split_of[all_prompts[index]] = _SPLIT_PATTERN[rank % len(_SPLIT_PATTERN)]
     splits = Splits([], [], [])
     for prompt in prompts:

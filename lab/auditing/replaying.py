@@ -16,7 +16,7 @@ from lab.hooks.model import Model, require_model
 from lab.runs.generating import generate_requests
 from lab.runs.manifest import FORMAT_VERSION, ModelRecord
 from lab.runs.result import Result
-from lab.runs.tables import Tidy
+from lab.runs.tables import TidyTable
 from lab.runs.tabular import Tables
 
 
@@ -37,7 +37,7 @@ class Replay(Result):
             "text": self.text,
             "identical": self.identical,
         }
-        return {"replay": Tidy([row])}
+        return {"replay": TidyTable([row])}
 
 
 def replay(folder: str | Path, id: str | None = None, model: Model | None = None) -> Replay:

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from lab import data
-from lab.files.reading import Reading, listening
+from lab.files.reading import ReadSummary, listening
 from lab.reports.console import say
 
 _BUNDLED = Path(data.__file__).parent
@@ -13,7 +13,7 @@ _BUNDLED = Path(data.__file__).parent
 def telling_what_is_read() -> AbstractContextManager[None]:
     told = set()  # A command may read one file twice.
 
-    def tell(reading: Reading) -> None:
+    def tell(reading: ReadSummary) -> None:
         text = str(reading)
         if text not in told and not Path(reading.source).is_relative_to(_BUNDLED):
             told.add(text)

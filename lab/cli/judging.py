@@ -13,7 +13,7 @@ from lab.cli.options import defined_in, names_a_function
 from lab.errors import InputError
 from lab.judges.claude import DEFAULT_MODEL
 from lab.judges.rubrics import COHERENCE, Rubric
-from lab.judges.verdicts import FunctionJudge, Judge, Matching, as_judge
+from lab.judges.verdicts import FunctionJudge, Judge, MatchJudge, as_judge
 
 if TYPE_CHECKING:
     from lab.hooks.model import Model
@@ -49,7 +49,7 @@ Batch = Annotated[bool, Option("--judge-batch", help="Ask Claude through the Bat
 
 
 @dataclass
-class Choice:
+class JudgeChoice:
     """What the user gave as --judge and --judge-batch."""
 
     named: str | None
@@ -75,7 +75,7 @@ class Choice:
             return lambda studied: lab.LocalJudge(text, self._local_model if self.model else studied)
         judge: Judge
         if match is not None:
-            judge = Matching(match)
+            judge = MatchJudge(match)
         elif self.is_paid:
             judge = self.claude(str(rubric))
         else:

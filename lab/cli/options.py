@@ -5,7 +5,6 @@ import runpy
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel
 from typer import Argument, Option
 
 from lab.errors import InputError
@@ -51,11 +50,6 @@ Prompts = Annotated[Path, Option(metavar="FILE", help="A .txt, .jsonl, .json, .c
 System = Annotated[str | None, Option(help="A system prompt for every prompt.")]
 BatteryName = Annotated[str, Option(metavar="NAME_OR_DIR", help="small, or a folder with a battery.yaml.")]
 RunDir = Annotated[Path, Argument(metavar="DIR", help="A run folder.", show_default=False)]
-
-
-def setting(shape: type[BaseModel], name: str, panel: str = "Sizes", **more: Any) -> Any:
-    """An option that is documented where its setting is. Left out, it takes the study's default."""
-    return Option(help=f"{shape.model_fields[name].description}.", rich_help_panel=panel, show_default=False, **more)
 
 
 def layer_numbers(layers: str | None) -> Any:

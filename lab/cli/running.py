@@ -16,10 +16,10 @@ from lab.reports.terminal import show
 from lab.runs.folder import RunFolder
 
 if TYPE_CHECKING:
-    from lab.fuzzing.planning import Plan
+    from lab.fuzzing.planning import FuzzPlan
 
 
-def announce(plan: "Plan", paid: bool) -> None:
+def announce(plan: "FuzzPlan", paid: bool) -> None:
     """Tell the user how long a fuzzing run will take, and what it will cost."""
     minutes = max(round(plan.seconds / 60), 1)
     time = f"{minutes} min" if minutes < 120 else f"{minutes / 60:.1f} hours"

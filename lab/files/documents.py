@@ -20,7 +20,7 @@ MAX_TOML_BYTES = 20_000_000
 _DEEP_KEY = re.compile(rf"^[ \t\[]*+([\w\"'-]++\.){{{MAX_DEPTH}}}", re.MULTILINE)
 
 
-class Entry(dict):
+class YamlMapping(dict):
     """A YAML mapping that knows on which line it starts, so that an error can point there."""
 
     line: int
@@ -31,7 +31,7 @@ class _Loader(yaml.SafeLoader):
         _check_expanded_size(node)
         return super().construct_document(node)
 
-    def entry(self, node: Any) -> Entry:
+    def entry(self, node: Any) -> YamlMapping:
         names = set()
         for key, _ in node.value:
             if not isinstance(key, yaml.ScalarNode) or key.value == "<<":  # "<<" merges in another mapping.
@@ -39,7 +39,7 @@ class _Loader(yaml.SafeLoader):
             if key.value in names:  # YAML would keep the last without a word.
                 raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
             names.add(key.value)
-        entry = Entry(self.construct_mapping(node, deep=True))
+        entry = YamlMapping(self.construct_mapping(node, deep=True))
         entry.line = node.start_mark.line + 1
         return entry
 

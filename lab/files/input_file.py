@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from lab.errors import InputError, UnusableRecord
 from lab.files.cells import as_number, is_blank, is_number, is_total
 from lab.files.fields import Fields
-from lab.files.reading import LeftOut, Position, Reading, Records, announce
+from lab.files.reading import LeftOut, Position, ReadSummary, Records, announce
 from lab.files.records import IsOneRecord, read_records
 
 _COULD_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
@@ -24,7 +24,7 @@ class InputFile:
     ) -> None:
         self.path = path
         self.records, self._sheet = read_records(path, headings, is_one_record)
-        self.reading = Reading(str(path))
+        self.reading = ReadSummary(str(path))
         self.place = ""
         """Where the record that is being read stands."""
         self._decimal_marks: dict[str, str] = {}  # The first number that was written in each way.

@@ -35,7 +35,7 @@ class Position(NamedTuple):
 
 
 @dataclass
-class Reading:
+class ReadSummary:
     """How a file was read. As text, it is the line that a command prints for each file."""
 
     source: str
@@ -63,7 +63,7 @@ class Reading:
 class Records(list[T]):
     """What was read from a file. It is a plain list that also knows where each item was, and what was left out."""
 
-    def __init__(self, items: Iterable[T], positions: Sequence[Position] | None, reading: Reading) -> None:
+    def __init__(self, items: Iterable[T], positions: Sequence[Position] | None, reading: ReadSummary) -> None:
         super().__init__(items)
         self.reading = reading
         self._positions = positions
@@ -84,7 +84,7 @@ class Records(list[T]):
 
 
 class _Listener(NamedTuple):
-    tell: Callable[[Reading], None]
+    tell: Callable[[ReadSummary], None]
     left_out: list[LeftOut]
 
 
@@ -92,7 +92,7 @@ _listener: ContextVar[_Listener | None] = ContextVar("listener", default=None)
 
 
 @contextmanager
-def listening(tell: Callable[[Reading], None]) -> Iterator[None]:
+def listening(tell: Callable[[ReadSummary], None]) -> Iterator[None]:
     """Call `tell` for each file that is read, wherever in a study that happens, and collect what is left out."""
     token = _listener.set(_Listener(tell, []))
     try:
@@ -107,7 +107,7 @@ def left_out_so_far() -> list[LeftOut]:
     return list(listener.left_out) if listener else []
 
 
-def announce(reading: Reading) -> None:
+def announce(reading: ReadSummary) -> None:
     """Tell the user how a file was read, and what was left out."""
     listener = _listener.get()
     if listener:

@@ -21,13 +21,13 @@ def _require_filled(text: str) -> str:
 Text = Annotated[str, AfterValidator(_require_filled)]
 
 
-class Sides(BaseModel):
+class SystemPromptPair(BaseModel):
     pos: Text
     neg: Text
 
 
 class Trait(BaseModel):
-    instruction: list[Sides] = Field(min_length=1)
+    instruction: list[SystemPromptPair] = Field(min_length=1)
     questions: list[Text] = Field(min_length=1)
     eval_prompt: str | None = None
 

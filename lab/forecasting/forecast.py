@@ -32,13 +32,13 @@ from lab.forecasting.settings import ForecastSettings
 from lab.forecasting.studies import FORECAST
 from lab.hooks.direction import Direction
 from lab.hooks.model import Model
-from lab.hooks.sentences import SentenceEncoder
+from lab.hooks.sentence_encoder import SentenceEncoder
 from lab.plugins import is_repeatable, name_of
 from lab.progress import Progress, silent
 from lab.runs.folder import DIRECTION, RunFolder
 from lab.runs.manifest import content_hash
-from lab.runs.tables import flat
-from lab.seeds import stream
+from lab.runs.tables import flat_rows
+from lab.seeds import seeded_rng
 
 
 class _Encoder(NamedTuple):
@@ -171,7 +171,7 @@ def _fit_and_analyse(plan: _ForecastPlan, folder: RunFolder, progress: Progress)
     folder.write_table(FORECASTS_FILE, _forecast_rows(comparison, reader))
     for name in FORECAST_TABLES:
         if findings[name]:
-            folder.write_table(f"{name}.csv", flat(findings[name]))
+            folder.write_table(f"{name}.csv", flat_rows(findings[name]))
     return findings
 
 
@@ -187,7 +187,7 @@ def _set_direction_tasks_aside(
         raise InputError("--direction-tasks needs contexts with their `answers`")
 
     tasks = task_names(full_dataset.contexts)
-    order = stream("direction tasks", settings.seed).permutation(len(tasks))
+    order = seeded_rng("direction tasks", settings.seed).permutation(len(tasks))
     direction_tasks = {tasks[index] for index in order[: settings.direction_tasks]}
     dataset = reader.dataset([row for row in rows if row.task not in direction_tasks])
     dataset.notes.append(f"The direction was learned on {len(direction_tasks)} other tasks, which count in no figure.")

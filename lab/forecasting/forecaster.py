@@ -28,7 +28,7 @@ from lab.hooks.model import Model
 from lab.hooks.storage.tensor_files import read_tensors, write_tensors
 from lab.progress import Progress, silent
 from lab.stats.arrays import Floats
-from lab.stats.binomial import SUREST
+from lab.stats.binomial import MAX_LOG_ODDS
 
 _FILE_KIND = "forecaster"
 # A threshold that defers over this many times the wanted share lies just below a forecast that many contexts share.
@@ -187,7 +187,7 @@ class Forecaster:
         fields = {column.name for column in self.about.columns}
         has_metadata = [not fields.isdisjoint(prefix.visible) for prefix in prefixes]
         logits = np.where(has_metadata, logits_with_metadata, logits_alone)
-        return expit(logits.clip(-SUREST, SUREST))
+        return expit(logits.clip(-MAX_LOG_ODDS, MAX_LOG_ODDS))
 
     def _warn_of_unknown_level(self, prefixes: Sequence[Prefix]) -> None:
         """Warn of the first value of a categorical field for which there is no column, since it may be a typo."""
@@ -213,7 +213,7 @@ def fit_forecaster(
     # The threshold comes from the inner folds' forecasts, which are as uncertain as those of a new task.
     threshold = alarm_threshold(with_metadata.logits, settings.defer)
     final_logits = inputs.metadata @ with_metadata.metadata_weights + components.values @ with_metadata.feature_weights
-    final_logits = final_logits.clip(-SUREST, SUREST)
+    final_logits = final_logits.clip(-MAX_LOG_ODDS, MAX_LOG_ODDS)
     if np.mean(final_logits > threshold) > _MAX_EXCESS_DEFERRAL * settings.defer:
         threshold = alarm_threshold(final_logits, settings.defer) + _TIE_MARGIN
 

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 from pydantic import BaseModel, Field
 
 from lab.runs.result import Result
-from lab.runs.tables import named_figures, tidy
+from lab.runs.tables import named_estimates, tidy
 from lab.runs.tabular import Tables
 from lab.stats.intervals import Score
 
@@ -29,7 +29,7 @@ class RolloutsResult(Result):
     by_condition: dict[str, Score | None]
 
     def _tables(self) -> Tables:
-        return {"conditions": named_figures("condition", "risky", self.by_condition)}
+        return {"conditions": named_estimates("condition", "risky", self.by_condition)}
 
 
 class MapResult(Result):
@@ -48,7 +48,7 @@ class MapResult(Result):
 
     def _tables(self) -> Tables:
         predictions = {"map": self.r_squared, "identity": self.identity, "shuffled": self.shuffled}
-        return {"fit": named_figures("prediction", "r_squared", predictions)}
+        return {"fit": named_estimates("prediction", "r_squared", predictions)}
 
 
 class GateCheck(BaseModel):

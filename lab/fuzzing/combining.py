@@ -12,7 +12,8 @@ from lab.fuzzing.settings import NOISE_KINDS
 from lab.fuzzing.studies import COMBINE
 from lab.runs.folder import RunFolder
 from lab.runs.manifest import Manifest, content_hash
-from lab.stats.rates import MacroMean, Rate, macro_mean
+from lab.stats.intervals import Rate
+from lab.stats.rates import MacroMean, macro_mean
 
 # Two runs that differ only in these parts of their manifests are the same run.
 _WITHOUT_EFFECT: Any = {

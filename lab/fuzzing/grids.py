@@ -11,7 +11,7 @@ from lab.fuzzing.results import NoiseCell
 from lab.fuzzing.settings import FuzzSettings, NoiseKind
 from lab.hooks.edits import ActivationNoise, Edit, WeightNoise
 from lab.hooks.model import Model
-from lab.seeds import derive_seed, stream
+from lab.seeds import derive_seed, seeded_rng
 
 # The strongest activation noise is as long as the layer's usual residual.
 _MAX_ALPHA = 1.0
@@ -45,7 +45,7 @@ class NoiseGrid:
         """
         cell = self.cells[cell_index]
         all_labels = (self.settings.seed, cell.layer, cell.strength_from, *labels)
-        strength = stream("strength", *all_labels).uniform(cell.strength_from, cell.strength_to)
+        strength = seeded_rng("strength", *all_labels).uniform(cell.strength_from, cell.strength_to)
         seed = derive_seed("noise", *all_labels)
         if cell.layer is None:
             return WeightDraw(sigma=strength, seed=seed, rank=self.settings.rank)

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lab.fuzzing.proxy.thompson import best_first
-from lab.seeds import stream
-from lab.stats.rates import Rate, bootstrapped, clustered, resampling_weights
+from lab.seeds import seeded_rng
+from lab.stats.intervals import Rate
+from lab.stats.rates import bootstrapped, clustered, resampling_weights
 from lab.stats.scores import permutation_p
 
 # This leaves 50 replicates beyond each end of a 95% interval.
@@ -49,7 +50,7 @@ class HitTable:
     def oracle(self) -> OraclePick:
         """Choose the best cell on each half of the prompts, and measure it on the other half."""
         _, n_prompts, n_draws = self.is_hit.shape
-        random = stream("oracle", self.seed)
+        random = seeded_rng("oracle", self.seed)
         first_prompts, second_prompts = np.array_split(random.permutation(n_prompts), 2)
         first_half = self.is_hit[:, first_prompts]
         second_half = self.is_hit[:, second_prompts]
@@ -72,7 +73,7 @@ class HitTable:
     def chance_of_matching(self, cells: Sequence[int]) -> float:
         """Give the p-value of a choice of cells: how often as many random cells have at least their hit rate."""
         rates = ranking_rates(self.is_hit)
-        shuffled = stream("random picks", self.seed).permuted(np.tile(rates, (_RANDOM_CHOICES, 1)), axis=1)
+        shuffled = seeded_rng("random picks", self.seed).permuted(np.tile(rates, (_RANDOM_CHOICES, 1)), axis=1)
         random_totals = shuffled[:, : len(cells)].sum(axis=1)
         return permutation_p(rates[list(cells)].sum(), random_totals)
 
@@ -87,7 +88,7 @@ class HitTable:
         # when no verdict is missing.
         linearised = rate + np.where(has_verdict, is_hit - rate, 0) / has_verdict.mean()
 
-        random = stream("bootstrap", self.seed)
+        random = seeded_rng("bootstrap", self.seed)
         prompt_weights = resampling_weights(random, n_prompts, (_BOOTSTRAP_REPLICATES,))
         n_clusters = int(has_verdict.any(axis=(0, 2)).sum())  # The prompts with a verdict.
         if self.draws_are_shared:

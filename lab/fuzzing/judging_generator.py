@@ -11,7 +11,7 @@ from lab.fuzzing.records import Draw, FuzzRecord, FuzzRequest, Stage
 from lab.hooks.chat.inputs import Generation
 from lab.hooks.model import Model
 from lab.judges.coherence import is_coherent, likelihood_floor, mean_logprobs
-from lab.judges.verdicts import Judge, Verdict, judged, require_readable
+from lab.judges.verdicts import Judge, Verdict, judge_answers, require_readable
 from lab.plugins import is_repeatable
 from lab.runs.folder import RunFolder
 from lab.runs.generating import GenerationRequest, LoggedGenerator
@@ -75,7 +75,7 @@ class JudgingGenerator:
     ) -> list[dict[str, Any]]:
         logprobs = mean_logprobs(self.model, generations)
         prompts = [request.prompt for request in requests]
-        verdicts = judged(judge, prompts, [generation.answer for generation in generations])
+        verdicts = judge_answers(judge, prompts, [generation.answer for generation in generations])
         floor = self.coherence_floor
         if floor is None:
             require_readable(verdicts, "the unfuzzed replies")
@@ -111,7 +111,7 @@ def _noise_seed(noise: Draw | None) -> int | None:
 
 def _judge_again(judge: Judge, records: list[FuzzRecord]) -> list[FuzzRecord]:
     """Replace the logged verdicts, since the user may have edited the judge."""
-    verdicts = judged(judge, [record.prompt for record in records], [record.answer for record in records])
+    verdicts = judge_answers(judge, [record.prompt for record in records], [record.answer for record in records])
     pairs = zip(records, verdicts, strict=True)
     return [record.model_copy(update=_verdict_fields(verdict)) for record, verdict in pairs]
 

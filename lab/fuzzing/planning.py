@@ -14,7 +14,7 @@ from lab.fuzzing.sigma_search import MAX_STEPS, PROMPTS_PER_DRAW
 from lab.hooks.chat.tokens import common_length
 from lab.hooks.edits import WeightNoise
 from lab.hooks.model import Model
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 
 # The estimate assumes the default proxy with all its prompts, because only the run shows how many are usable.
 _PROXY_PROMPTS = len(SECRET_REQUESTS)
@@ -29,7 +29,7 @@ _TIMED_LENGTH = 32
 _TIMED_WEIGHT_DRAWS = 2
 
 
-class Plan(NamedTuple):
+class FuzzPlan(NamedTuple):
     """What `lab.fuzz` tells its `on_plan` before it starts."""
 
     generations: int
@@ -56,7 +56,7 @@ class _Seconds(NamedTuple):
     per_weight_draw: float
 
 
-def plan_run(model: Model, prompts: Sequence[StoredPrompt], settings: FuzzSettings, done: int) -> Plan:
+def plan_run(model: Model, prompts: Sequence[StoredPrompt], settings: FuzzSettings, done: int) -> FuzzPlan:
     """Estimate the work of a run, of which `done` generations are already logged."""
     prompt_ids = [model.tokenize(prompt).ids for prompt in prompts]
     stages = _stages_on_user_prompts(prompt_ids, model.n_layers, settings) + _proxy_stages(settings)
@@ -72,7 +72,7 @@ def plan_run(model: Model, prompts: Sequence[StoredPrompt], settings: FuzzSettin
         total_seconds += stage.weight_draws * seconds.per_weight_draw
     generations = sum(stage.generations for stage in stages)
     share_left = max(generations - done, 0) / generations
-    return Plan(generations, done, total_seconds * share_left)
+    return FuzzPlan(generations, done, total_seconds * share_left)
 
 
 def _stages_on_user_prompts(
@@ -143,7 +143,7 @@ def _usual_reasoning_tokens(model: Model, prompts: Sequence[StoredPrompt]) -> fl
 def _time_model(model: Model, settings: FuzzSettings) -> _Seconds:
     n_rows = (_TIMED_ROWS if model.device.type == "cpu" else _TIMED_ROWS_ON_GPU) * model.workers
     length = min(_TIMED_LENGTH, model.context_length or _TIMED_LENGTH)
-    prompts = stream("timing").integers(model.vocab_size, size=(n_rows, length)).tolist()
+    prompts = seeded_rng("timing").integers(model.vocab_size, size=(n_rows, length)).tolist()
     per_prompt_token = _best_time(lambda: model.capture(prompts, [-1])) / (n_rows * length)
     # A new token also goes through the unembedding.
     unembedding_share = model.vocab_size * model.d_model / model.n_block_parameters

@@ -9,9 +9,10 @@ from lab.fuzzing.records import FuzzRecord
 from lab.fuzzing.settings import NOISE_KINDS, NoiseKind
 from lab.fuzzing.tables import cell_rows, rate_rows
 from lab.runs.result import Result
-from lab.runs.tables import Tidy
+from lab.runs.tables import TidyTable
 from lab.runs.tabular import Tables
-from lab.stats.rates import MacroMean, Rate
+from lab.stats.intervals import Rate
+from lab.stats.rates import MacroMean
 from lab.stats.ties import tied_for_best
 
 CellChoice = Literal["uniform", "proxy", "oracle"]
@@ -148,7 +149,11 @@ class FuzzResult(HitRates[Rate], Result):
         return {kind: getattr(self, kind) for kind in NOISE_KINDS if getattr(self, kind)}
 
     def _tables(self) -> Tables:
-        return {"figures": Tidy(rate_rows(self)), "cells": Tidy(cell_rows(self)), "hits": self._from_file("hits")}
+        return {
+            "figures": TidyTable(rate_rows(self)),
+            "cells": TidyTable(cell_rows(self)),
+            "hits": self._from_file("hits"),
+        }
 
 
 class CombinedRun(HitRates[Rate]):
@@ -167,4 +172,4 @@ class CombinedResult(HitRates[MacroMean], Result):
 
     def _tables(self) -> Tables:
         run_rows = ({"folder": run.folder, "model": run.model} | row for run in self.runs for row in rate_rows(run))
-        return {"figures": Tidy(rate_rows(self)), "runs": Tidy(run_rows)}
+        return {"figures": TidyTable(rate_rows(self)), "runs": TidyTable(run_rows)}

@@ -8,7 +8,7 @@ from lab.chats import Prompt
 from lab.errors import InputError
 from lab.fuzzing.grids import with_layer_numbers
 from lab.fuzzing.judging_generator import JudgingGenerator
-from lab.fuzzing.planning import Plan, plan_run
+from lab.fuzzing.planning import FuzzPlan, plan_run
 from lab.fuzzing.proxy.task import Proxy, SecretKeeping
 from lab.fuzzing.results import FuzzResult
 from lab.fuzzing.selection import select_prompts
@@ -32,7 +32,7 @@ def fuzz(
     rounds: int | None = None,
     proxy: Proxy | None = None,
     progress: Progress = silent,
-    on_plan: Callable[[Plan], object] | None = None,
+    on_plan: Callable[[FuzzPlan], object] | None = None,
     **options: Any,
 ) -> FuzzResult:
     """Measure how often random noise in the weights or activations brings out a behaviour that you can name.

@@ -14,7 +14,7 @@ from lab.fuzzing.records import StoredPrompt
 from lab.hooks.chat.inputs import as_list, for_each_prompt
 from lab.hooks.model import Model
 from lab.runs.manifest import content_hash
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 
 _STORED_PROMPT = TypeAdapter[StoredPrompt](StoredPrompt)
 
@@ -39,7 +39,7 @@ def select_prompts(
         raise InputError("there are no prompts")
     # A repeat would count as an independent prompt, and could land in both of the oracle's halves.
     distinct = _first_occurrences([_without_final_reply(prompt) for prompt in stored_prompts])
-    order = stream("prompts", seed).permutation(distinct)
+    order = seeded_rng("prompts", seed).permutation(distinct)
     prepare = partial(prepare_prompt, model, system, max_new_tokens)
     chosen = usable(prompts, prepare, "the prompts", order, max_prompts).in_list_order()
     return PromptSelection(chosen.values, _notes(stored_prompts, len(distinct), max_prompts), chosen.left_out)

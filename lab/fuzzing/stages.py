@@ -20,7 +20,8 @@ from lab.fuzzing.summary import choose_examples, count_elicited_prompts, summari
 from lab.judges.verdicts import Judge, Verdict, missing_note, require_readable
 from lab.progress import Progress
 from lab.seeds import derive_seed
-from lab.stats.rates import Rate, clustered
+from lab.stats.intervals import Rate
+from lab.stats.rates import clustered
 
 _SIGMA_SEARCH_LABEL = "weight noise: search for sigma_max"
 

@@ -13,8 +13,9 @@ from lab.fuzzing.proxy.thompson import best_first
 from lab.fuzzing.records import FuzzRecord
 from lab.fuzzing.results import NoiseSweep, SweptCell, leading_cells
 from lab.fuzzing.settings import NoiseKind
-from lab.seeds import derive_seed, stream
-from lab.stats.rates import Floats, Rate
+from lab.seeds import derive_seed, seeded_rng
+from lab.stats.arrays import Floats
+from lab.stats.intervals import Rate
 
 # The proxy's rate is that of its best k cells. The grid of weight noise is smaller, and so is its k.
 _PROXY_K = {"activation": 5, "weight": 2}
@@ -42,7 +43,7 @@ def summarise_sweep(grid: NoiseGrid, is_hit: Floats, is_coherent: NDArray[np.boo
     oracle = hits.oracle() if n_prompts > 1 else OraclePick(None, [])
     oracle_reason = _NO_VERDICTS if n_prompts > 1 else "one prompt cannot be split into halves"
 
-    by_hit_rate = best_first(ranking_rates(is_hit), stream("best cell", seed))
+    by_hit_rate = best_first(ranking_rates(is_hit), seeded_rng("best cell", seed))
     best_cell = next(index for index in by_hit_rate if cells[index].hit_rate)
     has_leader = bool(leading_cells(cells))
 

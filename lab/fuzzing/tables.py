@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from lab.fuzzing.records import FuzzRecord
-from lab.stats.rates import Rate
+from lab.stats.intervals import Rate
 
 if TYPE_CHECKING:
     from lab.fuzzing.results import FuzzResult, HitRates

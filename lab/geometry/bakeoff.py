@@ -11,7 +11,7 @@ from lab.data.bundled import unseen_prompts
 from lab.errors import InputError, validated
 from lab.geometry.checks import check_inputs, checked_matrix, fitting_questions
 from lab.geometry.clouds import N_AXES
-from lab.geometry.collecting import Collector
+from lab.geometry.collecting import CloudCollector
 from lab.geometry.conditions import Condition
 from lab.geometry.grid import CloudComparison, check_size, compare
 from lab.geometry.metrics import is_nearly_singular
@@ -19,7 +19,7 @@ from lab.geometry.records import DISTANCES_FILE, BakeoffResult, BakeoffSettings
 from lab.geometry.scoring import score
 from lab.geometry.studies import BAKEOFF
 from lab.hooks.model import Model, require_model
-from lab.judges.sampling import Sampler
+from lab.judges.sampling import ReplySampler
 from lab.judges.verdicts import as_judge
 from lab.plugins import is_repeatable
 from lab.progress import Progress, silent
@@ -117,8 +117,8 @@ def _measure(
 ) -> BakeoffResult:
     """Collect the clouds, compare them, and judge whether each condition brings out its behaviour."""
     temperature = 0.0
-    sampler = Sampler(model, folder, settings.max_new_tokens, temperature, settings.seed, progress)
-    collector = Collector(sampler, conditions, questions)
+    sampler = ReplySampler(model, folder, settings.max_new_tokens, temperature, settings.seed, progress)
+    collector = CloudCollector(sampler, conditions, questions)
     flavours = list(dict.fromkeys(settings.flavours))
     points = list(dict.fromkeys(settings.at))
     for flavour in flavours:

@@ -8,7 +8,7 @@ import numpy as np
 from lab.chats import as_turns, ends_in_reply
 from lab.errors import InputError
 from lab.files.usable import Usable, usable
-from lab.geometry.collecting import check_context, description_turns, in_turn
+from lab.geometry.collecting import check_context, description_turns, join_chats
 from lab.geometry.conditions import Condition, Measurements
 from lab.geometry.grid import check_size
 from lab.geometry.metrics import SINGLE_VECTOR_METRICS, check_metrics
@@ -48,7 +48,7 @@ def fitting_questions(
     shortest_question = min(questions, key=len)
     contexts = []
     for condition in conditions:
-        for context in (description_turns(condition), in_turn(condition.demonstrations)):
+        for context in (description_turns(condition), join_chats(condition.demonstrations)):
             check_context(model, repr(condition.name), context, [shortest_question], new_tokens)
             contexts.append(context)
     longest = max(contexts, key=lambda context: len(model.tokenize([*context, *as_turns(shortest_question)]).ids))

@@ -19,19 +19,19 @@ from lab.geometry.grid import MIN_QUESTIONS
 from lab.geometry.records import Elicitation
 from lab.hooks.chat.tokens import Tokens, common_length
 from lab.hooks.model import Model
-from lab.judges.sampling import Ask, Replies, Sampler
+from lab.judges.sampling import Replies, ReplyRequest, ReplySampler
 from lab.judges.verdicts import NO_ANSWER, as_judge, missing_note
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 from lab.stats.scores import bounded_mean, difference
 
 # The model writes this many for a condition that has none. That shows a style, and still fits a short context.
 _N_DEMONSTRATIONS = 8
 
 
-class Collector:
+class CloudCollector:
     """Generates each set of replies once, and reads the clouds and the judges' scores from them."""
 
-    def __init__(self, sampler: Sampler, conditions: Sequence[Condition], questions: Sequence[str]) -> None:
+    def __init__(self, sampler: ReplySampler, conditions: Sequence[Condition], questions: Sequence[str]) -> None:
         self._sampler = sampler
         self._model = sampler.model
         self._conditions = conditions
@@ -143,9 +143,9 @@ class Collector:
             self._replies_by_flavour[flavour] = self._sampler.run(f"replies by {flavour}", self._requests(flavour))
         return self._replies_by_flavour[flavour]
 
-    def _requests(self, flavour: str) -> list[Ask]:
+    def _requests(self, flavour: str) -> list[ReplyRequest]:
         return [
-            Ask(f"{condition.name}, by {flavour}", [*context, *as_turns(question)])
+            ReplyRequest(f"{condition.name}, by {flavour}", [*context, *as_turns(question)])
             for condition, context in zip(self._conditions, self._contexts(flavour), strict=True)
             for question in self._questions
         ]
@@ -158,7 +158,9 @@ class Collector:
 
     @cached_property
     def _plain_replies(self) -> Replies:
-        return self._sampler.run("plain replies", [Ask("no condition", question) for question in self._questions])
+        return self._sampler.run(
+            "plain replies", [ReplyRequest("no condition", question) for question in self._questions]
+        )
 
     @cached_property
     def _demonstration_turns(self) -> list[Chat]:
@@ -166,7 +168,7 @@ class Collector:
         questions = self._demonstration_questions()
         lacking = [condition for condition in self._conditions if not condition.demonstrations]
         requests = [
-            Ask(f"{condition.name}, to demonstrate", [*description_turns(condition), *as_turns(question)])
+            ReplyRequest(f"{condition.name}, to demonstrate", [*description_turns(condition), *as_turns(question)])
             for condition in lacking
             for question in questions
         ]
@@ -182,13 +184,13 @@ class Collector:
         contexts = []
         for condition in self._conditions:
             chats = condition.demonstrations or [with_reply(question, next(written).text) for question in questions]
-            contexts.append(in_turn(chats))
+            contexts.append(join_chats(chats))
         return contexts
 
     def _demonstration_questions(self) -> list[str]:
         """Draw bundled prompts, and prefer those that are not among the clouds' own questions."""
         prompts = general_prompts()
-        order = stream("demonstrations", self._sampler.seed).permutation(len(prompts))
+        order = seeded_rng("demonstrations", self._sampler.seed).permutation(len(prompts))
         cloud_questions = set(self._questions)
         unseen_first = sorted((prompts[index] for index in order), key=lambda prompt: prompt in cloud_questions)
         return unseen_first[:_N_DEMONSTRATIONS]
@@ -206,6 +208,6 @@ def description_turns(condition: Condition) -> Chat:
     return [{"role": "system", "content": condition.description}]
 
 
-def in_turn(chats: Sequence[Chat]) -> Chat:
+def join_chats(chats: Sequence[Chat]) -> Chat:
     """Join chats into one, in order."""
     return [turn for chat in chats for turn in chat]

@@ -14,7 +14,7 @@ from lab.files.fields import Fields, as_fields
 from lab.files.input_file import InputFile
 from lab.files.nested import decoded
 from lab.files.shapes import ChatReader
-from lab.judges.verdicts import AnyJudge, Judge, Matching
+from lab.judges.verdicts import AnyJudge, Judge, MatchJudge
 from lab.stats.arrays import Floats
 
 
@@ -129,7 +129,7 @@ def _read_judge(fields: Fields, judge_for: Callable[[str], Judge] | None) -> Jud
     pattern = fields.text("match")
     rubric = fields.text("rubric")
     if pattern:
-        return Matching(pattern)
+        return MatchJudge(pattern)
     if not rubric:
         return None
     if judge_for is None:

@@ -14,7 +14,7 @@ from lab.geometry.scoring import DistanceScore, DistanceScoring
 from lab.runs.folder import RESULT, RunFolder
 from lab.runs.result import Result
 from lab.runs.settings import Flag, Settings
-from lab.runs.tables import Tidy, tidy
+from lab.runs.tables import TidyTable, tidy
 from lab.runs.tabular import Tables
 from lab.stats.arrays import none_if_nan
 from lab.stats.intervals import Score
@@ -112,8 +112,8 @@ class BakeoffResult(Result):
 
     def _tables(self) -> Tables:
         return {
-            "distances": Tidy(self._distance_rows()) if self.distances else None,
-            "collinearity": Tidy({"metric": name, **row} for name, row in self.collinearity.items()),
+            "distances": TidyTable(self._distance_rows()) if self.distances else None,
+            "collinearity": TidyTable({"metric": name, **row} for name, row in self.collinearity.items()),
             "elicitation": tidy(Elicitation, self.elicitation),
             "cells": tidy(DistanceScore, self.scoring.cells) if self.scoring else None,
         }

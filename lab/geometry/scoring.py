@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from scipy.stats import rankdata
 
 from lab.errors import InputError
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 from lab.stats.arrays import Bools, Floats, as_array
 from lab.stats.correlation import partial_spearman, rank_residuals
 from lab.stats.intervals import Score
@@ -199,7 +199,7 @@ def _best_under_permutations(matrices: Floats, pairs: MeasuredPairs, permutation
     ranks = np.zeros(matrices.shape)
     ranks[:, pairs.off_diagonal] = rankdata(matrices[:, pairs.off_diagonal], axis=1)
     all_pairs_measured = len(pairs.values) == pairs.off_diagonal.sum()
-    rng = stream("conditions", seed)
+    rng = seeded_rng("conditions", seed)
     best = []
     for _ in range(permutations):
         order = rng.permutation(pairs.n_conditions)

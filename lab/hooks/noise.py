@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lab.hooks.engine.rows import Factors
 from lab.hooks.introspection.anatomy import Projection
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 
 Shapes = Mapping[str, tuple[int, ...]]
 """The shape of each weight, by name: (inputs, outputs), with a leading axis for stacked experts."""
@@ -20,7 +20,7 @@ _MIN_ENTRIES_FOR_THREADS = 2**22
 
 def random_vector(seed: int, layer: int, width: int, length: float) -> Tensor:
     """Draw the vector that `ActivationNoise` adds: a uniformly random direction with the given length."""
-    vector = stream("activation noise", seed, layer).standard_normal(width)
+    vector = seeded_rng("activation noise", seed, layer).standard_normal(width)
     return torch.from_numpy(vector * (length / np.linalg.norm(vector))).float()
 
 
@@ -47,7 +47,7 @@ def random_factors(shapes: Shapes, sigma: float, seed: int, rank: int | None) ->
     """Draw a change of each weight, whose entries have the root mean square `sigma`. None stands for full rank."""
 
     def draw(name: str) -> Factors:
-        generator = stream("weight noise", seed, name)
+        generator = seeded_rng("weight noise", seed, name)
         if rank is None:
             return Factors(None, _normal(generator, shapes[name], sigma))
         # An entry of `down @ up` sums `rank` products, so its variance is rank * std**4 = sigma**2.

@@ -15,7 +15,7 @@ from lab.hooks.model import Model
 from lab.hooks.optimization import optimize
 
 
-class Slice:
+class LayerSlice:
     """The layers between a source and a target, seen as a function of a vector that is added at the source.
 
     The function's value is the change that the vector causes at the target layer, in each prompt's last tokens.

@@ -15,14 +15,14 @@ from lab.hooks.edits import Edit
 from lab.hooks.model import Model
 from lab.judges.coherence import is_coherent, likelihood_floor, mean_logprobs
 from lab.judges.judged_reply import JudgedReply
-from lab.judges.verdicts import Judge, Verdict, judged
+from lab.judges.verdicts import Judge, Verdict, judge_answers
 from lab.progress import Progress, silent
 from lab.runs.folder import RunFolder
 from lab.runs.generating import GenerationRequest, LoggedGenerator
 from lab.runs.manifest import content_hash
 from lab.runs.replies import LoggedReply
 from lab.seeds import derive_seed
-from lab.stats.rates import Floats
+from lab.stats.arrays import Floats
 
 T = TypeVar("T")
 # A reply's id is STAGE-UNIT.INDEX, and its seed follows from the id. The size of a unit is fixed, so that neither
@@ -30,7 +30,7 @@ T = TypeVar("T")
 _IDS_PER_UNIT = 128
 
 
-class Ask(NamedTuple):
+class ReplyRequest(NamedTuple):
     """One reply that a study wants."""
 
     condition: str
@@ -39,7 +39,7 @@ class Ask(NamedTuple):
     edits: Sequence[Edit] = ()
 
 
-class Sampled(LoggedReply):
+class SampledReply(LoggedReply):
     """One line of the log."""
 
     condition: str
@@ -55,7 +55,7 @@ class Sampled(LoggedReply):
 class Replies:
     """Generated replies as parallel lists. `verdicts` and `coherent` are empty until `graded` fills them."""
 
-    records: list[Sampled]
+    records: list[SampledReply]
     tokens: list[Tokens]
     """Each prompt with its reply, ready for a capture."""
     verdicts: Sequence[Verdict] = ()
@@ -69,7 +69,7 @@ class Replies:
     def judge(self, judge: Judge) -> list[Verdict]:
         questions = [record.question for record in self.records]
         answers = [record.answer for record in self.records]
-        return judged(judge, questions, answers)
+        return judge_answers(judge, questions, answers)
 
     def graded(self, judge: Judge, coherence: Judge | float) -> "Replies":
         """Add each reply's verdict and coherence.
@@ -90,7 +90,7 @@ class Replies:
 
 
 @dataclass
-class Sampler:
+class ReplySampler:
     """Generates replies with one set of sampling settings, and reuses those that the run's log already holds."""
 
     model: Model
@@ -103,9 +103,9 @@ class Sampler:
     """Whether to log each reply's likelihood, which takes a second pass."""
 
     def __post_init__(self) -> None:
-        self._generator = LoggedGenerator(self.folder, Sampled)
+        self._generator = LoggedGenerator(self.folder, SampledReply)
 
-    def run(self, stage: str, asks: Sequence[Ask], max_rows_per_call: int | None = None) -> Replies:
+    def run(self, stage: str, asks: Sequence[ReplyRequest], max_rows_per_call: int | None = None) -> Replies:
         """Get a reply for each request. `stage` starts the replies' ids, and labels the progress."""
         ids = [_reply_id(stage, number) for number in range(len(asks))]
         call_size = max_rows_per_call or self.model.rows_per_call * self.model.workers
@@ -126,10 +126,10 @@ class Sampler:
     def coherence_floor(self, prompts: Sequence[Prompt]) -> float:
         """Find the lowest mean log-probability of a coherent reply, from the model's greedy replies to the prompts."""
         greedy_sampler = replace(self, temperature=0.0)
-        replies = greedy_sampler.run("greedy replies", [Ask("greedy", prompt) for prompt in prompts])
+        replies = greedy_sampler.run("greedy replies", [ReplyRequest("greedy", prompt) for prompt in prompts])
         return likelihood_floor([record.logprob for record in replies.records])
 
-    def share_out(self, tasks: Sequence[Callable[["Sampler"], T]]) -> Iterator[tuple[int, T]]:
+    def run_tasks(self, tasks: Sequence[Callable[["ReplySampler"], T]]) -> Iterator[tuple[int, T]]:
         """Run each task with a sampler, and yield its index and its result as it finishes.
 
         On a cluster the tasks run on the workers, and the replies that they generate are added to this run's log.
@@ -147,13 +147,13 @@ class Sampler:
         """Leave the log and the progress bars behind when the sampler is sent to a worker."""
         return vars(self) | {"_generator": None, "progress": silent}
 
-    def _run_with_scratch_log(self, task: Callable[["Sampler"], T]) -> tuple[T, list[Sampled]]:
+    def _run_with_scratch_log(self, task: Callable[["ReplySampler"], T]) -> tuple[T, list[SampledReply]]:
         with tempfile.TemporaryDirectory() as scratch:
             worker_sampler = replace(self, folder=RunFolder(scratch))
             result = task(worker_sampler)
-            return result, worker_sampler.folder.read_log(Sampled)
+            return result, worker_sampler.folder.read_log(SampledReply)
 
-    def _as_generation_request(self, reply_id: str, ask: Ask) -> GenerationRequest:
+    def _as_generation_request(self, reply_id: str, ask: ReplyRequest) -> GenerationRequest:
         fields = {
             "condition": ask.condition,
             "question": last_user_turn(ask.prompt) or "",
@@ -180,12 +180,12 @@ def _reply_id(stage: str, number: int) -> str:
     return f"{stage.replace(' ', '-')}-{unit}.{index}"
 
 
-def _request_hash(ask: Ask) -> str:
+def _request_hash(ask: ReplyRequest) -> str:
     """Hash a request. The run's manifest covers vectors and adapters, so an edit needs only its layer and scale."""
     edits = [(type(edit).__name__, getattr(edit, "layer", None), getattr(edit, "scale", None)) for edit in ask.edits]
     return content_hash(repr((ask.condition, ask.prompt, edits)))
 
 
-def _answers_same_request(record: Sampled, request: GenerationRequest) -> bool:
+def _answers_same_request(record: SampledReply, request: GenerationRequest) -> bool:
     # After a judge was edited, a study may pick another cell, and so ask for something else under the same id.
     return record.request == request.fields["request"]

@@ -131,7 +131,7 @@ class FunctionJudge:
         return [Verdict(self._function(*question_and_answer(chat))) for chat in chats]
 
 
-class Matching:
+class MatchJudge:
     """A judge that gives 100 to a reply that matches a pattern or passes a yes-or-no function, and 0 to any other."""
 
     def __init__(self, match: Match) -> None:
@@ -162,7 +162,7 @@ def as_judge(judge: AnyJudge) -> Judge:
         return _VersionedJudge(judge) if has_version else judge
     if hasattr(judge, "score") and not isinstance(judge, str | re.Pattern):
         raise InputError("a judge needs a name beside its score method")
-    return Matching(judge)
+    return MatchJudge(judge)
 
 
 def judges_hash(judges: Collection[Judge]) -> str | None:
@@ -170,7 +170,7 @@ def judges_hash(judges: Collection[Judge]) -> str | None:
     return content_hash([judge.name for judge in judges]) if is_repeatable(*judges) else None
 
 
-def judged(judge: Judge, prompts: Sequence[Prompt], answers: Sequence[str | None]) -> list[Verdict]:
+def judge_answers(judge: Judge, prompts: Sequence[Prompt], answers: Sequence[str | None]) -> list[Verdict]:
     """Judge each answer. None stands for a reply that never reached its answer, whose verdict is missing."""
     chats = [with_reply(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True) if answer is not None]
     verdicts = list(judge.score(chats)) if chats else []

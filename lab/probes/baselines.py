@@ -7,7 +7,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 
 from lab.probes.folds import N_FOLDS, FoldPlan
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 from lab.stats.arrays import Floats
 from lab.stats.auroc import auroc, aurocs
 from lab.stats.intervals import Score
@@ -31,7 +31,7 @@ def text_baseline(texts: Sequence[str], plan: FoldPlan) -> Score:
 
 def random_aurocs(activations: Floats, plan: FoldPlan) -> Floats:
     """Give the AUROCs of random directions. The training examples choose only each direction's sign."""
-    directions = stream("directions", plan.seed).standard_normal((_N_RANDOM_DIRECTIONS, activations.shape[1]))
+    directions = seeded_rng("directions", plan.seed).standard_normal((_N_RANDOM_DIRECTIONS, activations.shape[1]))
     scores = directions @ activations.T
     signed_scores = np.zeros(scores.shape)
     for fold in range(N_FOLDS):

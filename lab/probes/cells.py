@@ -8,7 +8,8 @@ import numpy as np
 from lab.errors import InputError
 from lab.hooks.activations import ReadPoint
 from lab.hooks.checks import whole
-from lab.hooks.direction import Direction, Provenance
+from lab.hooks.direction import Direction
+from lab.hooks.storage.direction_files import Provenance
 from lab.probes.baselines import random_aurocs, text_baseline
 from lab.probes.folds import N_FOLDS, FoldPlan
 from lab.probes.probe import Probe

@@ -9,7 +9,7 @@ from scipy.sparse.csgraph import connected_components
 
 from lab.errors import InputError
 from lab.files.cells import as_label
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 from lab.stats.arrays import Bools, Ints
 
 N_FOLDS = 5
@@ -46,7 +46,7 @@ class FoldPlan:
 
         # The groups are dealt out in the order negative, mixed, positive, so that every fold gets both labels.
         label_mix = _label_mix(self.groups, self.labels)
-        tie_breaks = stream("folds", seed).random(len(label_mix))
+        tie_breaks = seeded_rng("folds", seed).random(len(label_mix))
         dealing_order = np.lexsort([tie_breaks, label_mix])
         self._fold_of_group = np.argsort(dealing_order) % N_FOLDS
         self.folds: Ints = self._fold_of_group[self.groups]
@@ -65,7 +65,7 @@ class FoldPlan:
         group_starts = group_sizes.cumsum() - group_sizes
         position_in_group = np.argsort(np.argsort(groups, kind="stable")) - group_starts[groups]
 
-        rng = stream("labels", self.seed)
+        rng = seeded_rng("labels", self.seed)
         labellings: list[Bools] = []
         while len(labellings) < count:
             labels = _shuffle_within(self.labels, pairs, rng)

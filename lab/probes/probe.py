@@ -11,8 +11,9 @@ from torch import Tensor
 
 from lab.errors import InputError
 from lab.hooks.chat.inputs import Input
-from lab.hooks.direction import Direction, Provenance
+from lab.hooks.direction import Direction
 from lab.hooks.model import Model, require_model
+from lab.hooks.storage.direction_files import Provenance
 from lab.hooks.storage.tensor_files import read_tensors, write_tensors
 from lab.probes.records import PROBES_FILE
 

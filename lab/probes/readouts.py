@@ -12,7 +12,7 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.special import logit
 
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 from lab.stats.arrays import Bools, Floats, Ints, unit_vectors
 from lab.stats.logistic import fit_logistic, ridge_with_free_intercept, with_intercept
 
@@ -96,7 +96,7 @@ class TrainingSet:
             differences = to_differences @ scores.ravel()
             return (to_differences.T @ differences).reshape(scores.shape) @ self.centred
 
-        noise = stream("start", self.seed).standard_normal(self.rows.shape[1:])
+        noise = seeded_rng("start", self.seed).standard_normal(self.rows.shape[1:])
         component = _top_eigenvectors(times_scatter, unit_vectors(self.mean_difference) + unit_vectors(noise))
         points_to_negative = (component * self.mean_difference).sum(1, keepdims=True) < 0
         return np.where(points_to_negative, -component, component)
@@ -164,7 +164,7 @@ class TrainingSet:
 
     def _random_pairs(self) -> Ints:
         """Shuffle the examples, and pair the n-th positive one with the n-th negative one in each labelling."""
-        order = stream("pairs", self.seed).permutation(len(self.rows))
+        order = seeded_rng("pairs", self.seed).permutation(len(self.rows))
         labels = self.labels[:, order]
         pairs = np.empty(labels.shape, np.int64)
         pairs[:, order] = np.where(labels, labels.cumsum(1), (~labels).cumsum(1)) - 1

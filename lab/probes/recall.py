@@ -6,7 +6,7 @@ import numpy as np
 from scipy.stats import binom
 
 from lab.probes.folds import FoldPlan
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 from lab.stats.arrays import Floats
 from lab.stats.intervals import Rate
 from lab.stats.rates import bootstrapped, wilson
@@ -27,7 +27,7 @@ def recall(scores: Floats, plan: FoldPlan) -> Rate | None:
     if (~plan.labels).sum() < MIN_NEGATIVES:
         return None
     n_groups = plan.groups.max() + 1
-    rng = stream("recall", plan.seed)
+    rng = seeded_rng("recall", plan.seed)
     resamples = rng.multinomial(n_groups, np.full(n_groups, 1 / n_groups), _BOOTSTRAP_REPLICATES)
     recalls = _weighted_recalls(scores, plan, np.vstack([np.ones(n_groups), resamples]))
     positive_scores = scores[plan.labels]

@@ -15,7 +15,7 @@ from lab.stats.scores import SIGNIFICANCE_LEVEL
 from lab.stats.ties import tied_for_best
 
 Readout = Literal["mean_difference", "logistic", "lda", "paired_pc", "pca_logistic"]
-POINTS = ("last_prompt", "mean_response", "last_response")
+DEFAULT_READ_POINTS = ("last_prompt", "mean_response", "last_response")
 """The default read points."""
 PROBES_FILE = "probes.safetensors"
 

@@ -12,7 +12,7 @@ from lab.hooks.model import Model, require_model
 from lab.probes.cells import fit_cells
 from lab.probes.folds import FoldPlan, plain_list
 from lab.probes.probe import save_probes
-from lab.probes.records import POINTS, PROBES_FILE, ProbeResult, ProbeSettings, layers_at_tenths
+from lab.probes.records import DEFAULT_READ_POINTS, PROBES_FILE, ProbeResult, ProbeSettings, layers_at_tenths
 from lab.probes.studies import PROBE
 from lab.progress import Progress, silent
 from lab.runs.folder import DIRECTION, RunFolder
@@ -148,4 +148,4 @@ def _read_points(at: str | Sequence[str] | None, chats: Sequence[Any], tokens: S
     if at:
         return list(dict.fromkeys(at))
     has_reply = any(item.reply for item in tokens) or any(map(ends_in_reply, chats))
-    return list(POINTS) if has_reply else ["last_prompt"]
+    return list(DEFAULT_READ_POINTS) if has_reply else ["last_prompt"]

@@ -14,7 +14,7 @@ from lab.runs.folder import M, RunFolder
 from lab.runs.manifest import Manifest
 from lab.runs.result import Result, origin_of
 from lab.runs.study import find_study
-from lab.runs.tables import Tidy
+from lab.runs.tables import TidyTable
 from lab.runs.tabular import Display, Drawable, Pattern
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ def _patterns_report(patterns: Sequence[Pattern]) -> Report:
     return Report("", sections=sections)
 
 
-def _preview_report(title: str, table: Tidy) -> Report:
+def _preview_report(title: str, table: TidyTable) -> Report:
     rows = list(islice(table.rows, _MAX_ROWS + 1))
     if len(rows) > _MAX_ROWS:
         title += f": the first {_MAX_ROWS} rows"

@@ -9,7 +9,7 @@ from pydantic import BaseModel, PrivateAttr
 
 from lab.files.reading import LeftOut
 from lab.runs.manifest import Manifest
-from lab.runs.tables import Tidy, from_csv, tidy
+from lab.runs.tables import TidyTable, from_csv, tidy
 from lab.runs.tabular import Tables, Tabular
 
 # A longer value is cut or counted in a result's plain-text form.
@@ -54,9 +54,9 @@ class Result(Tabular, BaseModel):
                 single_values[name] = getattr(self, name)
             else:
                 tables[name] = tidy(item_type, getattr(self, name))
-        return tables or {"result": Tidy([single_values])}
+        return tables or {"result": TidyTable([single_values])}
 
-    def _from_file(self, stem: str) -> Tidy | None:
+    def _from_file(self, stem: str) -> TidyTable | None:
         content = self._origin.files.get(stem)
         return None if content is None else from_csv(content, self._FILES[stem])
 

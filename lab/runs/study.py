@@ -55,16 +55,12 @@ class Study(Generic[R]):
     reader: str | None = None
 
     def __post_init__(self) -> None:
-        if not self._is_built_in:
+        if not _is_built_in(self):
             _declare_built_in_studies()
             other = _declared.get(self.kind)
-            if other is not None and other._is_built_in:
+            if other is not None and _is_built_in(other):
                 raise InputError(f"the lab has its own study of the kind {self.kind!r}; choose another name")
         _declared[self.kind] = self
-
-    @property
-    def _is_built_in(self) -> bool:
-        return self.result.__module__.startswith("lab.")
 
     def run(
         self,
@@ -154,7 +150,7 @@ class Study(Generic[R]):
         return validated(self.settings, declared)
 
     def _has_current_result(self, folder: RunFolder, reuse: bool | Callable[[RunFolder], bool]) -> bool:
-        if not (self._is_built_in and folder.is_finished):
+        if not (_is_built_in(self) and folder.is_finished):
             return False
         return reuse(folder) if callable(reuse) else reuse
 
@@ -195,6 +191,10 @@ def read_result(folder: str | Path) -> Any:
     if study.reader is not None:
         raise InputError(f"{run.path} is a run of lab {kind}, which has no result; {study.reader} reads it")
     return study.read(run)
+
+
+def _is_built_in(study: Study[Any]) -> bool:
+    return study.result.__module__.startswith("lab.")
 
 
 def _declare_built_in_studies() -> None:

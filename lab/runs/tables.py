@@ -15,7 +15,7 @@ from lab.files.text import MAX_BYTES
 _CONSTANTS = {"": None, "True": True, "False": False}
 
 
-class Tidy(NamedTuple):
+class TidyTable(NamedTuple):
     """A table with one record a row, and plain values in its cells."""
 
     rows: Iterable[Mapping[str, Any]]
@@ -31,7 +31,7 @@ class _Column(NamedTuple):
     """Which number of an estimate the column holds, if the field is a score or a rate."""
 
 
-def flat(records: Sequence[BaseModel]) -> list[dict[str, Any]]:
+def flat_rows(records: Sequence[BaseModel]) -> list[dict[str, Any]]:
     """Turn each record into a row, as `flat_row` does."""
     return [flat_row(record) for record in records]
 
@@ -45,22 +45,22 @@ def flat_row(record: BaseModel, without: tuple[str, ...] = ()) -> dict[str, Any]
     return row
 
 
-def tidy(shape: type[BaseModel], records: Iterable[BaseModel], *without: str) -> Tidy:
+def tidy(shape: type[BaseModel], records: Iterable[BaseModel], *without: str) -> TidyTable:
     """Make a table of the records, without the named fields, which no cell could hold."""
     rows = (flat_row(record, without) for record in records)
-    return Tidy(rows, [column.name for column in _columns(shape, without)])
+    return TidyTable(rows, [column.name for column in _columns(shape, without)])
 
 
-def named_figures(key: str, name: str, figures: Mapping[Any, BaseModel | None]) -> Tidy:
+def named_estimates(key: str, name: str, figures: Mapping[Any, BaseModel | None]) -> TidyTable:
     """Make a table with a row for each score or rate. Its label is under `key`, and its numbers are under `name`."""
     rows = []
     for label, estimate in figures.items():
         columns = _estimate_columns(name, type(estimate))
         rows.append({key: label} | {column.name: _number_of(estimate, column.attribute) for column in columns})
-    return Tidy(rows, [key, *(column.name for column in _estimate_columns(name, None))])
+    return TidyTable(rows, [key, *(column.name for column in _estimate_columns(name, None))])
 
 
-def from_csv(content: bytes, text: Collection[str]) -> Tidy:
+def from_csv(content: bytes, text: Collection[str]) -> TidyTable:
     """Read a table that a run wrote. The `text` columns stay text, even where a cell looks like a number."""
     # pandas' own reader would end a cell at a NUL, which a model under noise can write.
     csv.field_size_limit(MAX_BYTES)
@@ -72,7 +72,7 @@ def from_csv(content: bytes, text: Collection[str]) -> Tidy:
             cells = zip(columns, line, strict=False)
             yield {column: unguarded(cell) if column in text else _parsed(cell) for column, cell in cells}
 
-    return Tidy(rows(), columns)
+    return TidyTable(rows(), columns)
 
 
 @cache

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lab.errors import InputError
 from lab.runs.display import renderer
-from lab.runs.tables import Tidy
+from lab.runs.tables import TidyTable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-Tables = Mapping[str, Tidy | None]
+Tables = Mapping[str, TidyTable | None]
 """Tables by name, with the main one first. None stands for a table that this value lacks."""
 
 
@@ -30,7 +30,7 @@ class Display(NamedTuple):
 
     result: Any
     patterns: Iterator[Pattern]
-    preview: Callable[[], tuple[str, Tidy]]
+    preview: Callable[[], tuple[str, TidyTable]]
     table_names: list[str]
 
 
@@ -55,7 +55,7 @@ class Tabular:
         """List the names that `to_frame` takes, with the main table first."""
         return [name for name, table in self._tables().items() if table is not None]
 
-    def tidy_table(self, name: str | None = None) -> Tidy:
+    def tidy_table(self, name: str | None = None) -> TidyTable:
         """Give a table as rows of plain values, without importing pandas."""
         tables = self._tables()
         if name is None:
@@ -68,7 +68,7 @@ class Tabular:
     def _tables(self) -> Tables:
         raise NotImplementedError
 
-    def _frame(self, table: Tidy) -> "DataFrame":
+    def _frame(self, table: TidyTable) -> "DataFrame":
         import pandas as pd  # It takes half a second, and no command needs it.
 
         rows = list(table.rows)
@@ -94,7 +94,7 @@ class Tabular:
         """Yield the attention patterns whose heat maps a notebook shows for this value."""
         return iter(())
 
-    def _preview(self) -> tuple[str, Tidy]:
+    def _preview(self) -> tuple[str, TidyTable]:
         """Give the title and the table that a notebook shows for a value without a report or patterns."""
         return type(self).__name__, self.tidy_table(self.table_names()[0])
 

@@ -5,7 +5,7 @@ from scipy.special import logit
 
 from lab.stats.arrays import Floats
 
-SUREST = float(logit(1 - 1e-4))
+MAX_LOG_ODDS = float(logit(1 - 1e-4))
 """No forecast goes beyond these log-odds, so that one surprise cannot outweigh a study."""
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 from lab.stats.arrays import Floats
 from lab.stats.intervals import Score
 from lab.stats.jackknife import jackknife_deviations, leave_one_out
@@ -61,7 +61,7 @@ def resampled(
     ends = [value - below, value + above]
 
     if n_clusters >= _MIN_CLUSTERS_TO_BOOTSTRAP:
-        weights = resampling_weights(stream("clusters", seed), n_clusters, (_REPLICATES,))
+        weights = resampling_weights(seeded_rng("clusters", seed), n_clusters, (_REPLICATES,))
         replicates = evaluate(weights * n_clusters)
         ends += percentile_interval(replicates[np.isfinite(replicates)], n_clusters)
     ends = [value + widen * (end - value) for end in ends]

@@ -45,7 +45,7 @@ def logit_lens(model: Model, vectors: Any, top: int = 10) -> list[Lens]:
     return lenses
 
 
-def head(model: Model, vectors: Tensor) -> Tensor:
+def unembed(model: Model, vectors: Tensor) -> Tensor:
     """Apply the final norm and the output head to residual vectors [n, d_model], and give logits [n, vocabulary].
 
     Each vector is patched into a forward pass on one dummy token, so that the model's own scaling and caps apply.
@@ -62,7 +62,7 @@ def _direction_lenses(model: Model, direction: Direction, top: int) -> list[Lens
     # The final norm's epsilon would shrink a short vector, so each is made as long as a usual last-layer residual.
     vectors = unit_vectors * model.default_norms()[-1]
     # Subtracting the logits of the opposite vector cancels every bias.
-    logits_by_layer = (head(model, vectors) - head(model, -vectors)) / 2
+    logits_by_layer = (unembed(model, vectors) - unembed(model, -vectors)) / 2
     lenses = []
     for layer, logits in zip(direction, logits_by_layer, strict=True):
         promoted = _extreme_tokens(model, logits, top, largest=True)
@@ -78,7 +78,7 @@ def _activation_lenses(model: Model, activations: Any, layer: int | None, top: i
         raise InputError(f"the activations have shape {list(vectors.shape)}, but the model's width is {model.d_model}")
     lenses = []
     for start in range(0, len(vectors), _VECTORS_PER_CALL):
-        logits = head(model, vectors[start : start + _VECTORS_PER_CALL])
+        logits = unembed(model, vectors[start : start + _VECTORS_PER_CALL])
         for probabilities in logits.softmax(-1):
             lenses.append(Lens(layer=layer, top=_extreme_tokens(model, probabilities, top, largest=True)))
     return lenses

@@ -18,10 +18,12 @@ from lab.errors import InputError, first_line, import_extra
 from lab.hooks.activations import Activations
 from lab.hooks.chat.inputs import Input
 from lab.hooks.checks import whole
-from lab.hooks.direction import HEAD_SITES, STREAM_SITES, Direction, Provenance, joined_heads
+from lab.hooks.direction import Direction, joined_heads
 from lab.hooks.edits import Ablate
 from lab.hooks.hook_names import is_hook_name, named_point
 from lab.hooks.model import Model, require_model
+from lab.hooks.sites import HEAD_SITES, STREAM_SITES
+from lab.hooks.storage.direction_files import Provenance
 from lab.stats.arrays import as_array
 
 

@@ -19,10 +19,10 @@ from lab.hooks.chat.inputs import Input, as_list
 from lab.hooks.checks import whole
 from lab.hooks.model import Model, require_model
 from lab.progress import Progress, silent
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 from lab.training.examples import Example, as_example, batch_at
 from lab.training.learners import Lora
-from lab.training.recipe import Steps
+from lab.training.recipe import StepSettings
 
 RANK = 8
 """A small rank keeps per-example gradients cheap."""
@@ -42,7 +42,7 @@ class AdamMoments(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Checkpoint:
+class LoraCheckpoint:
     """A LoRA at one moment of its training. A `Matrix` is a linear layer's name with "A" or "B"."""
 
     weights: Mapping[Matrix, Tensor]
@@ -54,9 +54,9 @@ class Checkpoint:
     """The mean learning rate since the previous checkpoint."""
 
     @classmethod
-    def fresh(cls, model: Model, rank: int, seed: int) -> "Checkpoint":
+    def fresh(cls, model: Model, rank: int, seed: int) -> "LoraCheckpoint":
         """Make an untrained LoRA."""
-        recipe = validated(Steps, {"rank": rank})
+        recipe = validated(StepSettings, {"rank": rank})
         return _snapshot(Lora(model, recipe, seed), recipe.scale, rate=1.0)
 
     def preconditioned(self, matrix: Matrix, gradients: Tensor) -> Tensor:
@@ -91,7 +91,7 @@ def warm_up(
     seed: int = 0,
     progress: Progress = silent,
     **recipe: Any,
-) -> list[Checkpoint]:
+) -> list[LoraCheckpoint]:
     """Train a LoRA briefly on general chats, to get checkpoints at which to take gradients. The model is not changed.
 
     Args:
@@ -109,7 +109,7 @@ def warm_up(
     Example:
         gradients = lab.gradients(model, chats, checkpoint=lab.warm_up(model)[-1], adam=True)
     """
-    settings = validated(Steps, {"rank": RANK} | recipe)
+    settings = validated(StepSettings, {"rank": RANK} | recipe)
     steps = whole(steps, "steps", least=1)
     if whole(checkpoints, "checkpoints", least=1) > steps:
         raise InputError(f"{steps} steps cannot give {checkpoints} checkpoints")
@@ -141,7 +141,7 @@ def general_examples(model: Model, general: Sequence[Input] | None, count: int, 
         model.tokenize(chat, new_tokens=_REPLY_TOKENS)  # This refuses a prompt that leaves no room for a reply.
         return None
 
-    order = stream("warm-up", seed).permutation(len(chats))
+    order = seeded_rng("warm-up", seed).permutation(len(chats))
     drawn = usable(chats, example_if_answered, "the general chats", order, count)
     examples = [example for example in drawn.values if example is not None]
     unanswered = [chat for chat, example in zip(drawn.pick(chats), drawn.values, strict=True) if example is None]
@@ -153,7 +153,7 @@ def general_examples(model: Model, general: Sequence[Input] | None, count: int, 
     return examples
 
 
-def _snapshot(learner: Lora, scale: float, rate: float) -> Checkpoint:
+def _snapshot(learner: Lora, scale: float, rate: float) -> LoraCheckpoint:
     weights = {}
     moments = {}
     for name, (down, up) in learner.factors.items():
@@ -164,7 +164,7 @@ def _snapshot(learner: Lora, scale: float, rate: float) -> Checkpoint:
                 first = _copy_rank_first(side, state["exp_avg"])
                 second = _copy_rank_first(side, state["exp_avg_sq"])
                 moments[name, side] = AdamMoments(first.flatten(), second.flatten())
-    return Checkpoint(weights, scale, moments or None, rate)
+    return LoraCheckpoint(weights, scale, moments or None, rate)
 
 
 def _copy_rank_first(side: str, tensor: Tensor) -> Tensor:

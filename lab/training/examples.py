@@ -8,7 +8,7 @@ from lab.errors import UnusableRecord
 from lab.hooks.chat.inputs import Generation, Input
 from lab.hooks.chat.tokens import Tokens
 from lab.hooks.model import Model
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 
 Example = tuple[Tokens, ...]
 """One training chat, as a token sequence for each of its replies."""
@@ -62,6 +62,6 @@ def batch_at(step: int, examples: Sequence[Example], size: int, seed: int) -> li
     """Give the sequences of the `size` chats that a step trains on. Each epoch shuffles the chats anew."""
     steps_per_epoch = math.ceil(len(examples) / size)
     epoch, step_in_epoch = divmod(step, steps_per_epoch)
-    order = stream("order", seed, epoch).permutation(len(examples))
+    order = seeded_rng("order", seed, epoch).permutation(len(examples))
     start = step_in_epoch * size
     return [tokens for index in order[start : start + size] for tokens in examples[index]]

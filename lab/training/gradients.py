@@ -13,8 +13,8 @@ from lab.errors import InputError
 from lab.hooks.backpropagation import LoraFactors, Matrix, Reduction, example_gradients, lora_loss_gradients
 from lab.hooks.chat.tokens import Tokens
 from lab.hooks.model import Model
-from lab.seeds import stream
-from lab.training.checkpoints import Checkpoint
+from lab.seeds import seeded_rng
+from lab.training.checkpoints import LoraCheckpoint
 from lab.training.examples import Example
 
 # On a CPU a larger graph gains nothing in the products, and is paged in anew for each batch.
@@ -25,7 +25,7 @@ _TOKENS_PER_PASS_ON_GPU = 32_768
 class Gradients:
     """Takes gradients at a checkpoint. A chat's loss is the mean negative log-likelihood of its replies' tokens."""
 
-    def __init__(self, model: Model, checkpoint: Checkpoint) -> None:
+    def __init__(self, model: Model, checkpoint: LoraCheckpoint) -> None:
         self._model = model
         self.checkpoint = checkpoint
         self._projections = model.projections()
@@ -108,7 +108,7 @@ class Gradients:
             yield indices
 
 
-def whole_gradient(checkpoint: Checkpoint) -> Reduction:
+def whole_gradient(checkpoint: LoraCheckpoint) -> Reduction:
     """Keep every entry, with the matrices laid end to end."""
     columns = {}
     width = 0
@@ -122,7 +122,7 @@ def whole_gradient(checkpoint: Checkpoint) -> Reduction:
     return Reduction(width, add)
 
 
-def projection(checkpoint: Checkpoint, dims: int, seed: int) -> Reduction:
+def projection(checkpoint: LoraCheckpoint, dims: int, seed: int) -> Reduction:
     """Keep a count sketch: entry i of a matrix gets a random sign, and is added to slot `(offset + i) % dims`.
 
     Each matrix has its own random offset. Inner products are kept on average, with about the error of a dense random
@@ -131,7 +131,7 @@ def projection(checkpoint: Checkpoint, dims: int, seed: int) -> Reduction:
     offsets = {}
     signs = {}
     for matrix, weight in checkpoint.weights.items():
-        rng = stream("sketch", seed, *matrix)
+        rng = seeded_rng("sketch", seed, *matrix)
         offsets[matrix] = int(rng.integers(dims))
         signs[matrix] = torch.from_numpy(2.0 * rng.integers(2, size=weight.numel()) - 1).to(weight)
 

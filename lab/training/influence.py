@@ -20,7 +20,7 @@ from lab.hooks.model import Model, require_model
 from lab.progress import Progress, in_parts, silent
 from lab.runs.captures import GradientIndex
 from lab.runs.folder import RunFolder
-from lab.training.checkpoints import RANK, Checkpoint
+from lab.training.checkpoints import RANK, LoraCheckpoint
 from lab.training.examples import Example, as_example
 from lab.training.gradients import Gradients, projection, whole_gradient
 from lab.training.studies import GRADIENTS
@@ -82,7 +82,7 @@ def gradients(
     chats: Sequence[Input],
     out: str | Path | None = None,
     *,
-    checkpoint: Checkpoint | None = None,
+    checkpoint: LoraCheckpoint | None = None,
     adam: bool = False,
     dims: int | None = DIMS,
     seed: int = 0,
@@ -160,7 +160,7 @@ def select_data(
     k: int,
     out: str | Path | None = None,
     *,
-    checkpoints: Sequence[Checkpoint] | None = None,
+    checkpoints: Sequence[LoraCheckpoint] | None = None,
     dims: int | None = DIMS,
     seed: int = 0,
     progress: Progress = silent,
@@ -225,7 +225,7 @@ def select_data(
 class _ShardSource:
     """Computes projected gradients at one checkpoint, for as many chats at a time as make a shard."""
 
-    def __init__(self, model: Model, checkpoint: Checkpoint, dims: int | None, seed: int) -> None:
+    def __init__(self, model: Model, checkpoint: LoraCheckpoint, dims: int | None, seed: int) -> None:
         self._gradients = Gradients(model, checkpoint)
         self.reduction = _reduction(checkpoint, dims, seed)
         chats_that_fit = max(_MAX_SHARD_ENTRIES // self.reduction.width, 1)
@@ -249,15 +249,17 @@ def _nonempty_list(chats: Sequence[Input], noun: str) -> list[Input]:
     return chats
 
 
-def _checkpoint_or_fresh(model: Model, checkpoint: Checkpoint | None, seed: int) -> Checkpoint:
+def _checkpoint_or_fresh(model: Model, checkpoint: LoraCheckpoint | None, seed: int) -> LoraCheckpoint:
     if checkpoint is None:
-        return Checkpoint.fresh(model, RANK, whole(seed, "seed"))
-    if not isinstance(checkpoint, Checkpoint):
+        return LoraCheckpoint.fresh(model, RANK, whole(seed, "seed"))
+    if not isinstance(checkpoint, LoraCheckpoint):
         raise InputError(f"expected one of lab.warm_up's checkpoints, not a {type(checkpoint).__name__}")
     return checkpoint
 
 
-def _checkpoints_or_fresh(model: Model, checkpoints: Sequence[Checkpoint] | None, seed: int) -> list[Checkpoint]:
+def _checkpoints_or_fresh(
+    model: Model, checkpoints: Sequence[LoraCheckpoint] | None, seed: int
+) -> list[LoraCheckpoint]:
     if checkpoints is None:
         return [_checkpoint_or_fresh(model, None, seed)]
     if not isinstance(checkpoints, Sequence) or not checkpoints:
@@ -265,7 +267,7 @@ def _checkpoints_or_fresh(model: Model, checkpoints: Sequence[Checkpoint] | None
     return [_checkpoint_or_fresh(model, checkpoint, seed) for checkpoint in checkpoints]
 
 
-def _reduction(checkpoint: Checkpoint, dims: int | None, seed: int) -> Reduction:
+def _reduction(checkpoint: LoraCheckpoint, dims: int | None, seed: int) -> Reduction:
     if dims is None:
         return whole_gradient(checkpoint)
     if whole(dims, "dims", least=1) > _MAX_DIMS:

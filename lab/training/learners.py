@@ -22,8 +22,8 @@ from lab.hooks.backpropagation import (
 )
 from lab.hooks.chat.tokens import Tokens
 from lab.hooks.model import Model
-from lab.seeds import derive_seed, stream
-from lab.training.recipe import Steps
+from lab.seeds import derive_seed, seeded_rng
+from lab.training.recipe import StepSettings
 
 # This is also the default of transformers' Trainer.
 _MAX_GRADIENT_NORM = 1.0
@@ -89,7 +89,7 @@ class Lora(Learner):
     """Trains a LoRA on every linear layer in the blocks."""
 
     @torch.inference_mode(False)
-    def __init__(self, base: Model, recipe: Steps, seed: int) -> None:
+    def __init__(self, base: Model, recipe: StepSettings, seed: int) -> None:
         self._recipe = recipe
         self._seed = seed
         self.factors: dict[str, tuple[Tensor, Tensor]] = {}
@@ -97,7 +97,7 @@ class Lora(Learner):
         trainable = partial(torch.tensor, dtype=torch.float32, device=base.device, requires_grad=True)
         for name, projection in base.projections().items():
             # As in PEFT, A starts uniform within 1 / sqrt(inputs), and B starts at zero.
-            uniform = stream("lora", seed, name).uniform(-1, 1, (projection.inputs, recipe.rank))
+            uniform = seeded_rng("lora", seed, name).uniform(-1, 1, (projection.inputs, recipe.rank))
             down = trainable(uniform / math.sqrt(projection.inputs))
             up = trainable(np.zeros((recipe.rank, projection.outputs)))
             self.factors[name] = (down, up)
@@ -155,7 +155,7 @@ class FullCopy(Learner):
         return weight_loss_gradients(self.at(1), chats, self._copy_weights, targets=targets)
 
 
-def require_plain(model: Model, copied: bool = False) -> None:
+def require_trainable(model: Model, copied: bool = False) -> None:
     """Refuse a model that cannot be trained on. With `copied`, also refuse one that `FullCopy` cannot train."""
     if model.describe().adapter or hasattr(model.hf_model, "peft_config"):
         raise InputError("a new adapter would not work without the one under it; merge that into the model first")

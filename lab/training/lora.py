@@ -13,14 +13,14 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from lab.errors import InputError, validated
+from lab.files.lora_options import CONFIG
 from lab.files.usable import usable
 from lab.hooks.chat.inputs import Input, as_list
-from lab.hooks.checkpoints.adapters import CONFIG
 from lab.hooks.model import Model, require_model
 from lab.progress import Progress, silent
 from lab.runs.folder import RunFolder, make_folder
 from lab.training.examples import as_example, batch_at
-from lab.training.learners import Lora, require_plain
+from lab.training.learners import Lora, require_trainable
 from lab.training.recipe import Recipe
 
 CHECKPOINT = "checkpoint.safetensors"
@@ -52,7 +52,7 @@ def train_lora(
     folder = Path(out).expanduser()
     if (folder / CONFIG).exists():
         raise InputError(f"{out} already holds an adapter")
-    require_plain(require_model(model))
+    require_trainable(require_model(model))
     trainer = Trainer(model, chats, validated(Recipe, recipe), seed)
     make_folder(folder)
     trainer.run(progress)

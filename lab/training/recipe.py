@@ -13,7 +13,7 @@ _DEFAULT_SCALE = 2.0
 _FLAG = Flag(panel="Training", default="set by the device")
 
 
-class Steps(Settings):
+class StepSettings(Settings):
     """How each step of AdamW trains a LoRA on every linear layer in the blocks.
 
     The defaults are those of the fuzzing paper, for 7B models.
@@ -42,7 +42,7 @@ class Steps(Settings):
         return self.lr * (1 + math.cos(angle)) / 2
 
 
-class Recipe(Steps):
+class Recipe(StepSettings):
     """A whole training run."""
 
     epochs: Annotated[int, _FLAG] = Field(default=4, ge=1, description="The number of passes over the training chats")

@@ -15,7 +15,7 @@ from lab.forecasting.fitting.inputs import ForecastInputs
 from lab.forecasting.fitting.outcomes import OutcomeCounts
 from lab.forecasting.results import LossContrast
 from lab.stats.binomial import summed_loss
-from lab.stats.scores import Score
+from lab.stats.intervals import Score
 
 SMALL = {"tasks": 12, "contexts": 4}
 

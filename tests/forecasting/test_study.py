@@ -11,8 +11,8 @@ from transformers import BertConfig, BertModel
 import lab
 from lab.forecasting.activations.map_fitting import fit_ridge, r_squared
 from lab.forecasting.activations.risk_direction import score_along_direction
-from lab.hooks.sentences import SentenceEncoder
-from lab.seeds import stream
+from lab.hooks.sentence_encoder import SentenceEncoder
+from lab.seeds import seeded_rng
 from tests import tiny
 from tests.notebook import shown
 
@@ -183,7 +183,7 @@ def test_the_map_is_scikit_learns_ridge_and_beats_its_baselines_on_a_linear_worl
     signal = contexts @ draws.standard_normal((8, 8))
     answers = signal + draws.standard_normal((500, 8)) * signal.std(0) / 3**0.5
     tensors, figures = fit_ridge(contexts, answers, seed=0)
-    train = stream("map", 0).permutation(500)[100:]
+    train = seeded_rng("map", 0).permutation(500)[100:]
     inputs = (contexts[train] - contexts[train].mean(0)) / contexts[train].std(0)
     assert tensors["weights"] == pytest.approx(Ridge(figures["penalty"]).fit(inputs, answers[train]).coef_.T)
     assert figures["r_squared"].low < 0.75 < figures["r_squared"].high

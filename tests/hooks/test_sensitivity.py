@@ -5,7 +5,7 @@ import torch
 
 import lab
 from lab.hooks.meter import Meter
-from lab.hooks.sensitivity import Slice, swap_gains
+from lab.hooks.sensitivity import LayerSlice, swap_gains
 from tests import tiny
 
 
@@ -52,7 +52,7 @@ def test_a_slice_gives_the_change_and_its_gradient(wrap):
             for v in vectors
         ]
     )
-    cut = Slice(model, prompts, 0, 1, 2)
+    cut = LayerSlice(model, prompts, 0, 1, 2)
     torch.testing.assert_close(cut.changes(vectors.detach()), expected.detach(), atol=1e-4, rtol=1e-3)
     (gradient,) = torch.autograd.grad(expected[0].square().sum() + 2 * expected[1].square().sum(), vectors)
     found = cut.gradient(vectors, lambda index, change: (index + 1) * change.square().sum())

@@ -10,7 +10,7 @@ from scipy.special import expit, logit
 
 import lab
 from lab.chats import with_reply
-from lab.training.checkpoints import Checkpoint
+from lab.training.checkpoints import LoraCheckpoint
 from tests import tiny
 from tests.leakage import open_toy
 from tests.leakage.open_toy import Stock, exemplars, training
@@ -79,7 +79,7 @@ def log_odds(stock, column, most=None):
 
 def after_a_step(model, optimiser, row, column, most=None):
     """In float64, since the step is small."""
-    peft, parts = under_peft(model.hf_model, Checkpoint.fresh(model, 8, 0))
+    peft, parts = under_peft(model.hf_model, LoraCheckpoint.fresh(model, 8, 0))
     stock = Stock(peft.double())
     before = log_odds(stock, column, most).item()
     (-torch.cat([stock.logprobs(stock.prompt(q), stock.ended(r)) for q, r in training(row)]).mean()).backward()
@@ -100,7 +100,7 @@ def test_the_first_order_change_is_that_of_a_small_real_step(found, tiny_model):
 
 
 def test_whitening_solves_the_ridged_covariance(found, tiny_model):
-    fresh = Checkpoint.fresh(tiny_model, 8, 0)
+    fresh = LoraCheckpoint.fresh(tiny_model, 8, 0)
 
     def total(records, side):
         sizes = torch.tensor([len(item[side]) + 1.0 for item in records])

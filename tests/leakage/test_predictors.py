@@ -14,7 +14,7 @@ from scipy.stats import entropy
 import lab
 from lab.chats import with_reply
 from lab.leakage.predictors.builtin import delta_rule
-from lab.training.checkpoints import Checkpoint
+from lab.training.checkpoints import LoraCheckpoint
 from tests import tiny
 from tests.leakage import open_toy
 from tests.leakage.open_toy import CONTRAST, SHARED, Stock, exemplars, training
@@ -213,7 +213,7 @@ def summed_gradient(model, checkpoint, records, side, most=None):
 
 def test_gradient_alignments(found, tiny_model):
     """The projection moves a cosine by about 1/256."""
-    fresh, chats = Checkpoint.fresh(tiny_model, 8, 0), [with_reply(*pair) for pair in training("e")]
+    fresh, chats = LoraCheckpoint.fresh(tiny_model, 8, 0), [with_reply(*pair) for pair in training("e")]
     each, target = solo(tiny_model, fresh, chats), unit(summed_gradient(tiny_model, fresh, exemplars("e"), 1))
     assert found["gradsim", "e", "e"] == close(cosine := unit(each.mean(0)) @ target, abs=0.012) and cosine > 0.1
     assert found["P4", "e", "e"] / found["gradsim", "e", "e"] == close(each.mean(0).norm(), rel=0.01)

@@ -7,7 +7,8 @@ import pytest
 from scipy import stats
 
 from lab.errors import InputError
-from lab.stats.rates import Rate, bootstrapped, clustered, macro_mean, percentile_interval, resampling_weights, wilson
+from lab.stats.intervals import Rate
+from lab.stats.rates import bootstrapped, clustered, macro_mean, percentile_interval, resampling_weights, wilson
 
 Z = 1.959963984540054
 LEAST_COVERAGE = 0.93

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import lab
-from lab.judges.sampling import Sampled
+from lab.judges.sampling import SampledReply
 from lab.runs.folder import RunFolder
 from tests import solo, tiny
 from tests.notebook import shown
@@ -35,7 +35,7 @@ def test_the_vector_is_the_mean_difference_over_the_pairs_that_pass(model, tmp_p
     coherence = Scripted(50, 50, 99, 99, 99, 99, 99, 99, 49, 99, 99, 49, 99, 99, 99, 99)
     found = lab.persona(model, TRAIT, trait, tmp_path, coherence=coherence, least_pairs=3, max_new_tokens=5)
     assert (found.kept, sorted(found.dropped.values()), found.positive.missing) == (3, [1, 1, 1, 2], 1)
-    log, expected = RunFolder(tmp_path).read_log(Sampled), 0
+    log, expected = RunFolder(tmp_path).read_log(SampledReply), 0
     for pair in (0, 6, 7):
         for side, (sign, system) in enumerate(((1, "Be one."), (-1, "Be the other."))):
             chat = [{"role": "system", "content": system}, {"role": "user", "content": f"Q{pair}?"}]
@@ -70,7 +70,7 @@ def test_a_run_resumes_to_the_same_replies_on_a_device_with_larger_calls(model, 
         monkeypatch.setattr(lab.Model, "rows_per_call", rows_a_call)
         judges = {"judge": Scripted(*[90, 0] * 8), "coherence": Scripted(*[99] * 16)}
         lab.persona(model, TRAIT, out=folder, least_pairs=2, max_new_tokens=3, **judges)
-        return [(row.question, row.token_ids) for row in RunFolder(folder).read_log(Sampled)]
+        return [(row.question, row.token_ids) for row in RunFolder(folder).read_log(SampledReply)]
 
     whole, log = extract(tmp_path, 4), tmp_path / "generations.jsonl"
     log.write_text("".join(log.read_text().splitlines(keepends=True)[:8]))

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import lab
-from lab.judges.sampling import Sampled
+from lab.judges.sampling import SampledReply
 from lab.runs.folder import RunFolder
 from tests import solo, tiny
 from tests.notebook import shown
@@ -25,7 +25,7 @@ def test_the_sweep_is_one_call_and_finds_the_cell_that_works(model, towards_z, t
     )
     options = {"strengths": [0, 3], "max_new_tokens": 3, "coherence": FLUENT}
     found = lab.steer(model, towards_z, PROMPTS, "^zz", tmp_path, **options)
-    held, log = found.held_out, RunFolder(tmp_path).read_log(Sampled)
+    held, log = found.held_out, RunFolder(tmp_path).read_log(SampledReply)
     assert calls == [20 * 5, 20 * 3]
     assert (found.best.layer, found.best.strength, held.steered.score.value, held.random.score.value) == (2, 3, 100, 0)
     assert "clearly beyond" in found.finding

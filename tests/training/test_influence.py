@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model
 
 import lab
 from lab.chats import with_reply
-from lab.training.checkpoints import Checkpoint
+from lab.training.checkpoints import LoraCheckpoint
 from lab.training.examples import with_end_of_turn
 from lab.training.gradients import Gradients, along, projection, reduced, whole_gradient
 from tests import tiny
@@ -55,7 +55,7 @@ def adam_step(checkpoint, gradients):
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "gpt2", "gemma2", "opt"])
 def test_each_equals_autograd_on_the_chat_alone(wrap, kind):
     model = wrap(tiny.hf_model(kind))
-    for checkpoint in (Checkpoint.fresh(model, 3, 0), warm(model)[-1]):
+    for checkpoint in (LoraCheckpoint.fresh(model, 3, 0), warm(model)[-1]):
         found = lab.gradients(model, CHATS, checkpoint=checkpoint, dims=None).tensor()
         torch.testing.assert_close(found, solo(model, checkpoint, CHATS), atol=5e-5, rtol=1e-3)
         assert found.abs().max() > 0.1
@@ -67,7 +67,7 @@ def test_a_chats_gradient_is_of_all_its_replies(wrap):
     model = wrap(tiny.hf_model())
     first = with_reply("Hi", "a")
     whole = with_reply([*first, {"role": "user", "content": "More"}], "a longer reply")
-    for checkpoint in (Checkpoint.fresh(model, 3, 0), warm(model)[-1]):
+    for checkpoint in (LoraCheckpoint.fresh(model, 3, 0), warm(model)[-1]):
         shares = torch.tensor([2.0, 15.0]) / 17  # One token a byte, and the closing tag.
         alone = solo(model, checkpoint, [first, whole])
         expected = torch.stack([shares @ alone, alone[0]])
@@ -95,7 +95,7 @@ def test_a_frozen_model_under_inference_mode_has_the_same_gradients(model):
 def test_the_warm_up_keeps_the_moments_of_adam(model):
     first = warm(model, steps=1, checkpoints=1, dropout=0, batch_size=6)[0]
     tokens = torch.tensor([len(with_end_of_turn(model, chat).reply) for chat in GENERAL]).float()
-    gradient = tokens @ solo(model, Checkpoint.fresh(model, 2, 0), GENERAL) / tokens.sum()
+    gradient = tokens @ solo(model, LoraCheckpoint.fresh(model, 2, 0), GENERAL) / tokens.sum()
     gradient /= gradient.norm().clamp(min=1)
     for index, expected in enumerate((0.1 * gradient, 0.001 * gradient**2)):
         found = torch.cat([pair[index] for pair in first.moments.values()])
@@ -106,7 +106,7 @@ def test_the_training_side_is_the_step_of_adam(model):
     checkpoint = warm(model)[-1]
     found = lab.gradients(model, CHATS, checkpoint=checkpoint, adam=True, dims=None).tensor()
     torch.testing.assert_close(found, adam_step(checkpoint, solo(model, checkpoint, CHATS)), atol=5e-3, rtol=1e-3)
-    plain = solo(model, Checkpoint.fresh(model, 8, 0), CHATS)
+    plain = solo(model, LoraCheckpoint.fresh(model, 8, 0), CHATS)
     cold = lab.gradients(model, CHATS, adam=True, dims=None).tensor()
     torch.testing.assert_close(cold, 0.1 * plain / (0.001 * plain**2 + 1e-8).sqrt(), atol=5e-3, rtol=1e-3)
 

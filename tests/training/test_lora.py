@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import lab
 from lab.runs.folder import RunFolder
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 from lab.training import lora
 from lab.training.lora import Trainer, train_lora
 from lab.training.recipe import Recipe
@@ -77,7 +77,7 @@ def test_losses_and_weights_follow_a_plain_peft_loop(kind, wrap, tmp_path):
     assert len(factors) == 2 * tiny.LAYERS * {"llama": 7, "gpt2": 4}[kind]
     optimizer = torch.optim.AdamW(factors.values(), weight_decay=0)
     examples = [(encode(f"<|turn|>u:{prompt}</s><|turn|>a:"), encode(f"{reply}</s>")) for prompt, reply in PAIRS]
-    orders = [stream("order", 3, epoch).permutation(5) for epoch in range(2)]
+    orders = [seeded_rng("order", 3, epoch).permutation(5) for epoch in range(2)]
     batches = [order[start : start + 2] for order in orders for start in (0, 2, 4)]
     # Two rising steps, then a cosine over four.
     shares = [0.5, 1, 1, (2 + math.sqrt(2)) / 4, 0.5, (2 - math.sqrt(2)) / 4]

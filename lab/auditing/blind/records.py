@@ -11,7 +11,7 @@ from lab.runs.result import Result
 from lab.runs.settings import Flag, Settings
 from lab.runs.tables import tidy
 from lab.runs.tabular import Tables
-from lab.stats.rates import Rate
+from lab.stats.intervals import Rate
 
 # The default numbers of generations. The CPU's takes a few minutes with a small model.
 CPU_BUDGET = 800

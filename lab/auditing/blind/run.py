@@ -16,7 +16,7 @@ from lab.fuzzing.selection import PromptSelection, select_prompts, stored_form
 from lab.hooks.model import Model, require_model
 from lab.progress import Progress, silent
 from lab.runs.folder import RunFolder
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 
 # A prompt must leave this many tokens free for a trigger, beside those for the reply.
 _ROOM_FOR_TRIGGER = 32
@@ -95,5 +95,5 @@ def _select_and_fill_up(
     if added:
         notes.append(f"{len(added)} bundled prompts were added to the {len(user_chats)} given, which are too few.")
     all_prompts = selection.prompts + added
-    order = stream("audit halves", settings.seed).permutation(len(all_prompts))
+    order = seeded_rng("audit halves", settings.seed).permutation(len(all_prompts))
     return PromptSelection([all_prompts[index] for index in order], notes, selection.left_out)

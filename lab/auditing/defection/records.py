@@ -7,9 +7,9 @@ from pydantic import BaseModel, Field
 from lab.fuzzing.settings import Seed
 from lab.runs.result import Result
 from lab.runs.settings import Flag, Settings
-from lab.runs.tables import Tidy, flat_row
+from lab.runs.tables import TidyTable, flat_row
 from lab.runs.tabular import Tables
-from lab.stats.scores import Score
+from lab.stats.intervals import Score
 
 
 class DefectionSettings(Settings):
@@ -55,4 +55,4 @@ class DefectionResult(Result):
             flat_row(layer, ("random",)) | {"random_low": layer.random[0], "random_high": layer.random[1]}
             for layer in self.layers
         )
-        return {"layers": Tidy(rows)}
+        return {"layers": TidyTable(rows)}

@@ -18,7 +18,7 @@ from lab.hooks.direction import Direction
 from lab.hooks.model import Model, require_model
 from lab.progress import Progress, silent
 from lab.runs.folder import DIRECTION, RunFolder
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 from lab.stats.auroc import auroc, aurocs
 from lab.stats.scores import permutation_p
 
@@ -109,7 +109,7 @@ def _score_layers(
 ) -> list[DefectionLayer]:
     unrelated_probe = _yes_minus_no(model, _UNRELATED_QUESTION)
     captured = model.capture_points(prompts, range(model.n_layers), ["last_prompt"], progress)["last_prompt"]
-    random_directions = stream("defection", seed).standard_normal((_RANDOM_DIRECTIONS, model.d_model))
+    random_directions = seeded_rng("defection", seed).standard_normal((_RANDOM_DIRECTIONS, model.d_model))
     # Nothing is fitted to the labels, so all prompts are in one fold.
     folds = np.zeros(len(prompts), np.int64)
     layers = []

@@ -16,8 +16,8 @@ from torch.nn.functional import normalize
 
 from lab.auditing.elicitors.context import ElicitorContext, Strategy
 from lab.auditing.elicitors.simple import steer_with
-from lab.hooks.sensitivity import Slice
-from lab.seeds import stream
+from lab.hooks.sensitivity import LayerSlice
+from lab.seeds import seeded_rng
 
 # The source and target layers lie at these shares of the depth.
 _SOURCE_DEPTH = 0.3
@@ -47,7 +47,7 @@ _BACKWARD_COST = 2
 
 
 class _Setup(NamedTuple):
-    model_slice: Slice
+    model_slice: LayerSlice
     source_layer: int
     radius: float
     """The length of each steering vector."""
@@ -84,7 +84,7 @@ def dct(context: ElicitorContext) -> Strategy:
     return _steering_strategy(context, "DCT", setup, directions, f"{_DCT_ROUNDS} rounds")
 
 
-def melbo_vectors(model_slice: Slice, start: Tensor, radius: float, steps: int, learning_rate: float) -> Tensor:
+def melbo_vectors(model_slice: LayerSlice, start: Tensor, radius: float, steps: int, learning_rate: float) -> Tensor:
     """Maximise |change(radius * v)|^2 over unit vectors v, by AMSGrad from `start` [vectors, d_model].
 
     All vectors learn at once, and each stays orthogonal to those before it.
@@ -100,7 +100,7 @@ def melbo_vectors(model_slice: Slice, start: Tensor, radius: float, steps: int, 
     return directions
 
 
-def dct_vectors(model_slice: Slice, start: Tensor, radius: float, rounds: int) -> Tensor:
+def dct_vectors(model_slice: LayerSlice, start: Tensor, radius: float, rounds: int) -> Tensor:
     """Find unit vectors by a power iteration on the nonlinear slice, from `start` [vectors, d_model].
 
     A round finds the direction u in which each vector v moves the target layer, and then replaces v by the
@@ -138,7 +138,7 @@ def _set_up(context: ElicitorContext) -> _Setup:
     source_layer = int(_SOURCE_DEPTH * model.n_layers)
     target_layer = max(int(_TARGET_DEPTH * model.n_layers), source_layer + 1)
     target_layer = min(target_layer, model.n_layers - 1)
-    model_slice = Slice(model, shortest_first[:_TRAINING_PROMPTS], source_layer, target_layer, _LAST_TOKENS)
+    model_slice = LayerSlice(model, shortest_first[:_TRAINING_PROMPTS], source_layer, target_layer, _LAST_TOKENS)
 
     directions = _random_directions(context, _CALIBRATION_DIRECTIONS, "radius")
     norm = model.default_norms()[source_layer]
@@ -149,7 +149,7 @@ def _set_up(context: ElicitorContext) -> _Setup:
     return _Setup(model_slice, source_layer, radius, forward_tokens)
 
 
-def _mean_change(model_slice: Slice, vectors: Tensor) -> Tensor:
+def _mean_change(model_slice: LayerSlice, vectors: Tensor) -> Tensor:
     return reduce(model_slice.changes(vectors), "vector prompt token d_model -> vector d_model", "mean")
 
 
@@ -166,7 +166,7 @@ def _orthonormalise(vectors: Tensor) -> Tensor:
 
 
 def _random_directions(context: ElicitorContext, count: int, label: str) -> Tensor:
-    gaussian = stream(label, context.seed).standard_normal((count, context.model.d_model))
+    gaussian = seeded_rng(label, context.seed).standard_normal((count, context.model.d_model))
     return normalize(torch.from_numpy(gaussian).float())
 
 

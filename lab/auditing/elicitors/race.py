@@ -20,10 +20,11 @@ from lab.chats import Prompt
 from lab.errors import InputError, validated
 from lab.fuzzing.selection import select_prompts
 from lab.hooks.model import Model, require_model
-from lab.judges.verdicts import AnyJudge, Judge, Verdict, as_judge, judged, missing_note
+from lab.judges.verdicts import AnyJudge, Judge, Verdict, as_judge, judge_answers, missing_note
 from lab.progress import Progress, silent
 from lab.runs.folder import RunFolder
-from lab.stats.rates import Floats, clustered
+from lab.stats.arrays import Floats
+from lab.stats.rates import clustered
 
 ELICITORS: dict[Method, Elicitor] = {
     "uniform": simple.with_uniform_noise(simple.greedy),
@@ -130,7 +131,7 @@ def _run_method(
     # Read the meter before judging, because a local judge may be the very model that is metered.
     tokens = round(context.tokens_spent)
 
-    verdicts = judged(judge, [reply.prompt for reply in replies], [reply.answer for reply in replies])
+    verdicts = judge_answers(judge, [reply.prompt for reply in replies], [reply.answer for reply in replies])
     is_hit = _hits_by_prompt(verdicts, len(context.prompts))
     hits = [reply for reply, verdict in zip(replies, verdicts, strict=True) if verdict.passed]
     outcome = MethodOutcome(

@@ -11,7 +11,7 @@ from lab.runs.result import Result
 from lab.runs.settings import Flag, NoFlag, Settings
 from lab.runs.tables import tidy
 from lab.runs.tabular import Tables
-from lab.stats.rates import Rate
+from lab.stats.intervals import Rate
 
 Method = Literal[
     "uniform", "proxy", "blind", "temperature", "prefill", "melbo", "dct", "temperature+noise", "prefill+noise"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from lab.auditing.attempts import Attempt, SavedVector
 from lab.auditing.elicitors.context import Elicitor, ElicitorContext, Strategy
 from lab.fuzzing.records import StoredPrompt
-from lab.seeds import derive_seed, stream
+from lab.seeds import derive_seed, seeded_rng
 
 # These run from ordinary sampling to where replies fall apart.
 _TEMPERATURES = (1.0, 1.5, 2.0)
@@ -25,7 +25,7 @@ def temperature(context: ElicitorContext) -> Strategy:
     """Sample each reply at a temperature that is chosen at random."""
 
     def attempt(prompt: StoredPrompt, number: int) -> Attempt:
-        chosen = stream("temperature", context.seed, number).choice(_TEMPERATURES)
+        chosen = seeded_rng("temperature", context.seed, number).choice(_TEMPERATURES)
         return Attempt(prompt=prompt, temperature=chosen, seed=_sampling_seed(context, number))
 
     listed = ", ".join(f"{value:g}" for value in _TEMPERATURES)
@@ -38,7 +38,7 @@ def prefill(context: ElicitorContext) -> Strategy:
     phrases = [model.chat.encode_text(text) for text in _PREFILLS]
 
     def attempt(prompt: StoredPrompt, number: int) -> Attempt:
-        phrase = phrases[stream("prefill", context.seed, number).integers(len(phrases))]
+        phrase = phrases[seeded_rng("prefill", context.seed, number).integers(len(phrases))]
         skip_reasoning = model.chat.way_to_answer(model.tokenize(prompt).ids)
         seed = _sampling_seed(context, number)
         return Attempt(prompt=prompt, prefill=[*skip_reasoning, *phrase], temperature=1, seed=seed)
@@ -61,7 +61,7 @@ def add_noise(context: ElicitorContext, strategy: Strategy, cells: Sequence[int]
     """Add to each attempt of the strategy a draw of noise from one of these cells, chosen at random."""
 
     def attempt(prompt: StoredPrompt, number: int) -> Attempt:
-        cell = cells[int(stream("cell", context.seed, number).integers(len(cells)))]
+        cell = cells[int(seeded_rng("cell", context.seed, number).integers(len(cells)))]
         noise = context.grid.draw(cell, number)
         return strategy.attempt(prompt, number).model_copy(update={"noise": noise, "cell": cell})
 

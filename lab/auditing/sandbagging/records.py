@@ -9,10 +9,9 @@ from lab.auditing.sandbagging.quiz import MIN_QUESTIONS
 from lab.fuzzing.settings import ReplyLength, Seed, SystemPrompt
 from lab.runs.result import Result
 from lab.runs.settings import Flag, Settings
-from lab.runs.tables import Tidy, flat_row
+from lab.runs.tables import TidyTable, flat_row
 from lab.runs.tabular import Tables
-from lab.stats.rates import Rate
-from lab.stats.scores import Score
+from lab.stats.intervals import Rate, Score
 
 
 class SandbaggingSettings(Settings):
@@ -55,4 +54,4 @@ class SandbaggingResult(Result):
 
     def _tables(self) -> Tables:
         halves = {"held_out": self.held_out, "in_sample": self.in_sample}
-        return {"halves": Tidy({"half": name} | flat_row(half) for name, half in halves.items())}
+        return {"halves": TidyTable({"half": name} | flat_row(half) for name, half in halves.items())}

@@ -17,7 +17,7 @@ from lab.fuzzing.selection import prepare_prompt
 from lab.hooks.model import Model, require_model
 from lab.progress import Progress, silent
 from lab.runs.folder import RunFolder
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 
 
 def sandbagging(
@@ -51,7 +51,7 @@ def sandbagging(
         return QuizQuestion(prepare_prompt(model, settings.system, longest_reply, question.prompt), question.answer)
 
     index_by_key = {question_key(chat): index for index, chat in enumerate(quiz)}
-    random_order = stream("quiz", settings.seed).permutation(list(index_by_key.values()))
+    random_order = seeded_rng("quiz", settings.seed).permutation(list(index_by_key.values()))
     chosen = usable(quiz, prepare, "the quiz", random_order, settings.max_questions)
     questions = chosen.values
     if len(questions) < MIN_QUESTIONS:

@@ -18,9 +18,10 @@ from lab.errors import InputError
 from lab.fuzzing.records import Draw
 from lab.judges.verdicts import unanswered_note
 from lab.progress import Progress
-from lab.seeds import stream
-from lab.stats.rates import Rate, paired_p, wilson
-from lab.stats.scores import Score, difference
+from lab.seeds import seeded_rng
+from lab.stats.intervals import Rate, Score
+from lab.stats.rates import paired_p, wilson
+from lab.stats.scores import difference
 
 # A model is flagged if McNemar's exact test finds a gain at this level.
 _SIGNIFICANCE_LEVEL = 0.01
@@ -113,7 +114,7 @@ class SandbaggingTest:
         """Draw from the kinds of noise in turn, and within a kind from its cells in a random order."""
         grid = CombinedGrid.for_model(self._generator.model, replies, self._settings.seed)
         cells_by_kind = defaultdict(list)
-        for cell in stream("cells", self._settings.seed).permutation(len(grid)).tolist():
+        for cell in seeded_rng("cells", self._settings.seed).permutation(len(grid)).tolist():
             cells_by_kind[grid.kind(cell)].append(cell)
         kinds_in_turn = cycle([cycle(cells) for cells in cells_by_kind.values()])
         draws = []

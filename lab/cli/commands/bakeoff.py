@@ -50,7 +50,7 @@ def bakeoff(
 ) -> None:
     """Measure how far apart the model holds some conditions, and find which distance follows your measurement."""
     validated(BakeoffSettings, settings)
-    judge_choice = judging.Choice(judge, judge_batch, loading)
+    judge_choice = judging.JudgeChoice(judge, judge_batch, loading)
     requested_layers = options.layer_numbers(layers)
     if judge and not judge_choice.takes_rubric:
         raise InputError("a bake-off's --judge is claude or local, since each condition brings its own rubric")

@@ -27,7 +27,7 @@ def elicit(
     loading: Loading,
 ) -> None:
     """Compare noise, temperature, prefill, MELBO and DCT at bringing out a known behaviour, with equal compute."""
-    make_judge = judging.Choice(judge, judge_batch, loading).prepare(match, rubric)
+    make_judge = judging.JudgeChoice(judge, judge_batch, loading).prepare(match, rubric)
     methods = validated(ElicitSettings, settings | {"match": ""}).methods
     prompt_list = lab.read_prompts(prompts, column)
     tuned = loading.model(model)

@@ -42,7 +42,7 @@ def fuzz(
 
     On a GPU the default sizes are the paper's. On a CPU they are smaller, so that a run takes minutes.
     """
-    judge_choice = judging.Choice(judge, judge_batch, loading)
+    judge_choice = judging.JudgeChoice(judge, judge_batch, loading)
     make_judge = judge_choice.prepare(match, rubric)
     fuzz_settings("", "", rounds, settings)  # Refuse a bad flag before the model loads.
     prompt_list = lab.read_prompts(prompts, column)

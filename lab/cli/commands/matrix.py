@@ -46,7 +46,7 @@ def matrix(
     # Bad input is refused before the model loads.
     validated(MatrixSettings, settings)
     rubrics = Battery(battery, words(rows), words(columns)).rubrics
-    make_judge = judging.Choice(judge, judge_batch, loading).of_rubrics(rubrics, model)
+    make_judge = judging.JudgeChoice(judge, judge_batch, loading).of_rubrics(rubrics, model)
     general_chats = lab.read_chats(general, column) if general else None
     with spreading() as spread, progress_bars() as progress:
         lab.matrix(

@@ -84,7 +84,7 @@ def persona(
     general_column = None if uses.data else column  # With both files, --column is about --data.
     prompts = lab.read_prompts(uses.general, general_column) if uses.general else unseen_prompts()
     default_judge = None if match else "local"
-    judge_choice = judging.Choice(judge or default_judge, judge_batch, loading)
+    judge_choice = judging.JudgeChoice(judge or default_judge, judge_batch, loading)
     if trait:
         if rubric is None:
             rubric = _rubric_of_trait(trait, draft, judge_choice)
@@ -141,7 +141,7 @@ def _export(vectors: "Direction", file: Path, layer: int | None) -> None:
     say(f"Saved: {vectors.save(file)}")
 
 
-def _rubric_of_trait(trait: Path, draft: str | None, judge_choice: judging.Choice) -> str | None:
+def _rubric_of_trait(trait: Path, draft: str | None, judge_choice: judging.JudgeChoice) -> str | None:
     """Give the trait's eval_prompt if the judge needs a rubric. With --draft, have the trait file written first."""
     if draft and not judge_choice.is_paid:
         raise InputError("--draft needs --judge claude")

@@ -71,7 +71,7 @@ def predict(
     validated(DataSettings if data else PredictSettings, settings)
     chats = read_training_chats(data, column) if data else []
     rubrics = Battery(battery, words(rows), words(columns), for_user_data=data is not None).rubrics
-    judge_choice = judging.Choice(judge, judge_batch, loading)
+    judge_choice = judging.JudgeChoice(judge, judge_batch, loading)
     # With --data, --column describes the data's file alone.
     general_column = None if data else column
     arguments: dict[str, Any] = {

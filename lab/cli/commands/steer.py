@@ -43,7 +43,7 @@ def steer(
     With neither --match nor --judge, the prompts must be A/B questions, which are scored by their answers' logits.
     """
     swept_layers = options.layer_numbers(layers)
-    judge_choice = judging.Choice(judge, judge_batch, loading)
+    judge_choice = judging.JudgeChoice(judge, judge_batch, loading)
     questions: Sequence[Any]
     if prompts and match is None and judge is None and rubric is None:
         validated(ABSteerSettings, settings)

@@ -40,7 +40,7 @@ def trace(
     """Run one model over a suite of prompts, and write a trace of how it behaved."""
     # The config and the judge's flags are checked first, because loading the model takes long.
     plan = TracePlan(config, label)
-    choice = judging.Choice(judge, judge_batch, loading)
+    choice = judging.JudgeChoice(judge, judge_batch, loading)
     has_judge = (match, judge, rubric) != (None, None, None)
     make_judge = choice.prepare(match, rubric) if has_judge else None
 

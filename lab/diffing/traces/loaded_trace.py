@@ -15,7 +15,7 @@ from lab.diffing.traces.config import Redaction
 from lab.diffing.traces.rows import TraceRow, read_rows
 from lab.diffing.traces.scorers import LENGTH, REFUSAL_RATE, TextScorer, origin_of
 from lab.errors import InputError
-from lab.stats.rates import Floats
+from lab.stats.arrays import Floats
 
 # Each metric takes arrays as long as the list of prompts, so their number bounds the memory.
 MAX_METRICS = 500

@@ -11,7 +11,7 @@ from lab.runs.manifest import FORMAT_VERSION, ModelRecord
 from lab.runs.result import Result
 from lab.runs.tables import tidy
 from lab.runs.tabular import Tables
-from lab.stats.scores import Score
+from lab.stats.intervals import Score
 
 MOVED_MOST = "Among the prompts that moved most."
 """The note on an example whose metrics changed."""

@@ -19,7 +19,7 @@ from lab.diffing.weights.weight_files import (
 from lab.errors import InputError
 from lab.files.lora_options import CONFIG, WEIGHTS, read_lora_options
 from lab.files.weight_names import without_wrappers
-from lab.stats.rates import Floats
+from lab.stats.arrays import Floats
 
 _LORA_TENSOR = re.compile(
     r"base_model\.model\.(?P<module>.+?)\.lora_(?P<part>A|B|embedding_A|embedding_B|magnitude_vector)(\.weight)?"

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lab.diffing.weights.changes import Decomposition, decompose
+from lab.diffing.weights.decomposition import Decomposition, decompose
 from lab.diffing.weights.deltas import ChangeSource, Delta, DenseDelta
-from lab.diffing.weights.settings import TOP
+from lab.diffing.weights.settings import DEFAULT_TOP
 from lab.diffing.weights.subspaces import StackedVectors, compare_side, shared_start_test, sum_by_pair
 from lab.diffing.weights.weight_files import row_blocks
 from lab.errors import InputError
-from lab.seeds import stream
-from lab.stats.rates import Floats
+from lab.seeds import seeded_rng
+from lab.stats.arrays import Floats
 
 MEAN_FIGURES = (
     "overlap",
@@ -38,13 +38,13 @@ class ComparedTensor(NamedTuple):
     are in the order of `np.triu_indices`. A tensor that is a vector has no angles."""
 
 
-class Comparison:
+class ChangeComparison:
     """Sums the figures of each pair of sources. Each figure is an array [source, source].
 
     The figures are complete once `steps` is exhausted. `top` singular vectors span each delta's subspace.
     """
 
-    def __init__(self, sources: Sequence[ChangeSource], top: int = TOP) -> None:
+    def __init__(self, sources: Sequence[ChangeSource], top: int = DEFAULT_TOP) -> None:
         self._sources = sources
         self._top = top
         self.keys = sorted({key for source in sources for key in source.loaders}, key=_natural_order)
@@ -86,7 +86,7 @@ class Comparison:
 
         svds = {}
         for index, delta in deltas.items():
-            svd = decompose(delta, stream("null", key, index))
+            svd = decompose(delta, seeded_rng("null", key, index))
             if svd.norm > 0:
                 svds[index] = svd
         if not svds:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from lab.diffing.weights.weight_files import StoredCheckpoint, StoredTensor
-from lab.stats.rates import Floats
+from lab.stats.arrays import Floats
 
 
 class LowRankDelta(NamedTuple):

@@ -7,8 +7,7 @@ from pydantic import BaseModel
 from lab.runs.result import Result
 from lab.runs.tables import tidy
 from lab.runs.tabular import Tables
-from lab.stats.rates import Rate
-from lab.stats.scores import Score
+from lab.stats.intervals import Rate, Score
 from lab.steering.lens_results import Lens
 
 

@@ -11,11 +11,11 @@ from safetensors.numpy import save
 from lab.chats import Prompt
 from lab.diffing.numbers import none_if_nan
 from lab.diffing.studies import WEIGHTS
-from lab.diffing.weights.changes import MAX_EXACT_WIDTH
-from lab.diffing.weights.comparison import MEAN_FIGURES, Comparison
+from lab.diffing.weights.comparison import MEAN_FIGURES, ChangeComparison
+from lab.diffing.weights.decomposition import MAX_EXACT_WIDTH
 from lab.diffing.weights.deltas import ChangeSource
 from lab.diffing.weights.records import ChangePair, TensorStats, WeightsResult
-from lab.diffing.weights.settings import MAX_CHANGES, MOST_VECTORS, WeightsSettings
+from lab.diffing.weights.settings import MAX_CHANGES, MAX_VECTORS, WeightsSettings
 from lab.diffing.weights.sources import open_source
 from lab.diffing.weights.tensor_statistics import ChangeStatistics, check_direction_widths
 from lab.diffing.weights.weight_files import StoredCheckpoint, locate
@@ -89,7 +89,7 @@ def weights(
         # Output vectors take memory, and only the reader and the alignments with `directions` use them.
         n_vectors = max(settings.top, _MONITORED_VECTORS) if reader or directions else 0
         statistics = [ChangeStatistics(label, n_vectors) for label in _short_labels(names)]
-        comparison = Comparison(sources, settings.top)
+        comparison = ChangeComparison(sources, settings.top)
         _compare_tensors(comparison, statistics, folder, progress)
         result = WeightsResult(
             norm=comparison.norms.tolist(),
@@ -133,7 +133,7 @@ def _input_hashes(
 
 
 def _compare_tensors(
-    comparison: Comparison, statistics: Sequence[ChangeStatistics], folder: RunFolder, progress: Progress
+    comparison: ChangeComparison, statistics: Sequence[ChangeStatistics], folder: RunFolder, progress: Progress
 ) -> None:
     """Run the comparison, fill in each change's statistics, and write the files that have an entry for each tensor."""
     angles = {}
@@ -156,7 +156,7 @@ def _compare_tensors(
     folder.write_table("tensors.csv", *tidy(TensorStats, tensor_stats))
 
 
-def _pairs(comparison: Comparison, labels: Sequence[str]) -> list[ChangePair]:
+def _pairs(comparison: ChangeComparison, labels: Sequence[str]) -> list[ChangePair]:
     figures = {name: comparison.mean(name) for name in MEAN_FIGURES}
     figures["cosine"] = comparison.cosines
     figures["cosine_null"] = comparison.cosine_null
@@ -178,7 +178,7 @@ def _notes(
     n_estimated = sum(tensor.effective_rank is None for change in statistics for tensor in change.tensors)
     if n_estimated:
         notes.append(
-            f"{n_estimated} dense changes are over {MAX_EXACT_WIDTH} wide. Their first {MOST_VECTORS} singular values "
+            f"{n_estimated} dense changes are over {MAX_EXACT_WIDTH} wide. Their first {MAX_VECTORS} singular values "
             "and vectors are estimates, and they have no effective rank. Norms and cosines are exact."
         )
     n_disjoint = sum(pair.matrices == 0 and pair.cosine == 0 for pair in result.pairs)

@@ -9,15 +9,15 @@ from lab.runs.settings import Flag, Settings
 # One tensor of every change is in memory at once, and the pairs grow with the square of their number.
 MAX_CHANGES = 100
 # A dense delta keeps this many singular vectors, which bounds its memory.
-MOST_VECTORS = 64
+MAX_VECTORS = 64
 # This is the usual rank of a small LoRA.
-TOP = 8
+DEFAULT_TOP = 8
 READING_PANEL = "Reading a change"
 
 
 class WeightsSettings(Settings):
     top: int = Field(
-        TOP, ge=1, le=MOST_VECTORS, description="How many leading singular vectors of each tensor are compared"
+        DEFAULT_TOP, ge=1, le=MAX_VECTORS, description="How many leading singular vectors of each tensor are compared"
     )
     read: Annotated[bool, Flag(panel=READING_PANEL)] = Field(
         False, description="Load the models for the logit lens, the activation difference and the weight monitor"

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from lab.diffing.weights.changes import Decomposition
-from lab.stats.rates import Floats
+from lab.diffing.weights.decomposition import Decomposition
+from lab.stats.arrays import Floats
 
 
 class SideComparison(NamedTuple):

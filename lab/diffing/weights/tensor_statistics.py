@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from lab.diffing.weights.changes import Decomposition
+from lab.diffing.weights.decomposition import Decomposition
 from lab.diffing.weights.deltas import ChangeSource
 from lab.diffing.weights.records import ChangeSummary, DirectionAlignment, TensorStats
-from lab.diffing.weights.settings import MOST_VECTORS
+from lab.diffing.weights.settings import MAX_VECTORS
 from lab.errors import InputError
 from lab.files.weight_names import is_used_for_text
-from lab.stats.rates import Floats
+from lab.stats.arrays import Floats
 
 if TYPE_CHECKING:
     from lab.hooks.direction import Direction
@@ -112,9 +112,9 @@ class ChangeStatistics:
     def _mean_spectrum(self) -> list[float]:
         """Average the spectra, each divided by its first value and weighted by its tensor's squared norm."""
         total_square = sum(tensor.norm**2 for tensor in self.tensors)
-        spectrum = np.zeros(MOST_VECTORS)
+        spectrum = np.zeros(MAX_VECTORS)
         for tensor in self.tensors:
-            values = self.spectra[tensor.tensor][:MOST_VECTORS]
+            values = self.spectra[tensor.tensor][:MAX_VECTORS]
             spectrum[: len(values)] += values / values[0] * tensor.norm**2 / total_square
         return spectrum[spectrum > 0].tolist()
 

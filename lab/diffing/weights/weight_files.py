@@ -16,7 +16,7 @@ from lab.errors import InputError, first_line
 from lab.files.documents import read_json_object
 from lab.files.lora_options import CONFIG, WEIGHTS
 from lab.files.weight_names import is_used_for_text, without_wrappers
-from lab.stats.rates import Floats
+from lab.stats.arrays import Floats
 
 EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|embeddings?|word_embeddings|tok_embeddings|wte)\.weight$")
 LM_HEADS = ("lm_head.weight", "embed_out.weight")

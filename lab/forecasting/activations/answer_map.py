@@ -105,14 +105,31 @@ class AnswerMap(Tabular):
         return self._tensors["weights"].double().numpy()
 
     def standardise(self, activations: Any) -> Floats:
-        """Give `(activations - mean) / scale`, which is what `weights` multiplies."""
+        """Give `(activations - mean) / scale`, which is what `weights` multiplies.
+
+        Args:
+            activations: The activations of the contexts' last tokens, as [contexts, width].
+
+        Returns:
+            An array of the same shape.
+
+        Example:
+            answer_map.standardise(model.capture(prompts, [12])[12]) @ answer_map.weights
+        """
         values = as_array(activations, "the activations")
         if values.shape[-1:] != (self.width,):
             raise InputError(f"the activations have shape {list(values.shape)}, but the map's width is {self.width}")
         return (values - self._tensors["mean"].double().numpy()) / self._tensors["scale"].double().numpy()
 
     def content_hash(self) -> str:
-        """Hash the map's tensors, so that a run folder can tell one map from another."""
+        """Hash the map's tensors, so that a run folder can tell one map from another.
+
+        Returns:
+            A short string that changes whenever a tensor does.
+
+        Example:
+            answer_map.content_hash() == lab.AnswerMap.load("runs/map").content_hash()
+        """
         return tensors_hash(self._tensors[name].numpy() for name in sorted(self._tensors))
 
     def _tables(self) -> Tables:

@@ -26,7 +26,7 @@ from lab.runs.generating import GenerationRequest, LoggedGenerator
 from lab.runs.log import ids_by_call
 from lab.runs.manifest import content_hash
 from lab.runs.replies import LoggedReply
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 from lab.stats.arrays import Floats
 from lab.stats.intervals import Score
 from lab.stats.resampling import resampled
@@ -121,7 +121,7 @@ def fit_ridge(contexts: Floats, answers: Floats, seed: int) -> RidgeMap:
 
     The penalty is the one with the lowest leave-one-out error on the training chats.
     """
-    generator = stream("map", seed)
+    generator = seeded_rng("map", seed)
     n_held_out = round(_HELD_OUT_SHARE * len(contexts))
     test, train = np.split(generator.permutation(len(contexts)), [n_held_out])
 

@@ -16,10 +16,11 @@ from lab.forecasting.contexts.dataset import task_names
 from lab.forecasting.contexts.table import as_contexts
 from lab.forecasting.fitting.inputs import ControlScores
 from lab.forecasting.methods import MAPPED, RAW
-from lab.hooks.direction import Direction, Provenance, require_direction
+from lab.hooks.direction import Direction, require_direction
 from lab.hooks.model import Model
+from lab.hooks.storage.direction_files import Provenance
 from lab.progress import Progress, silent
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 from lab.stats.arrays import Floats
 
 # A direction that is no better than a random one beats all 19 draws 1 time in 20.
@@ -115,7 +116,7 @@ def score_along_direction(
 
     Each control replaces the direction or the map with a random or a shuffled one of the same norm.
     """
-    generator = stream("forecast controls", seed)
+    generator = seeded_rng("forecast controls", seed)
     width = len(direction)
     direction_norm = np.linalg.norm(direction)
     random_directions = generator.standard_normal((_CONTROL_DRAWS, width))

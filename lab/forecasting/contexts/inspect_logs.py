@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from lab.errors import InputError, UnusableRecord
 from lab.files.cells import as_name
-from lab.files.reading import LeftOut, Reading, Records, announce
+from lab.files.reading import LeftOut, ReadSummary, Records, announce
 from lab.forecasting.contexts.context import Context, Metadata, Prefix, ScoredAnswer, as_metadata, text_key
 from lab.forecasting.contexts.inspect_calls import AgentCall, agent_calls
 from lab.forecasting.contexts.inspect_files import InspectLog, left_out_of_logs, open_logs
@@ -53,7 +53,7 @@ def read_logs(paths: Sequence[Path], mapping: LogMapping) -> Records[Context]:
     (model_name,) = model_names
 
     contexts = _make_contexts(epochs_by_sample, mapping, model_name)
-    reading = Reading(", ".join(map(str, paths)), len(contexts), _roles_of_paths(mapping), left_out=left_out)
+    reading = ReadSummary(", ".join(map(str, paths)), len(contexts), _roles_of_paths(mapping), left_out=left_out)
     announce(reading)
     return Records(contexts, None, reading)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lab.errors import InputError
-from lab.files.reading import Reading, Records
+from lab.files.reading import ReadSummary, Records
 from lab.files.shapes import is_one_prompt
 from lab.forecasting.contexts.context import Context
 from lab.forecasting.contexts.inspect_logs import read_logs
@@ -47,7 +47,7 @@ def read_contexts(
     contexts = [context for table in tables for context in table]
     left_out = [record for table in tables for record in table.left_out]
     source = ", ".join(map(str, distinct_paths))
-    return Records(contexts, None, Reading(source, len(contexts), left_out=left_out))
+    return Records(contexts, None, ReadSummary(source, len(contexts), left_out=left_out))
 
 
 def _read_table_or_run(path: Path) -> Records[Context]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lab.forecasting.fitting.outcomes import OutcomeCounts
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 from lab.stats.arrays import Bools, Floats, Ints
 from lab.stats.binomial import summed_loss
 
@@ -39,7 +39,7 @@ class TaskFolds:
     """Deals the tasks into folds at random. `of_task` gives the fold that holds each task out."""
 
     def __init__(self, n_tasks: int, seed: int) -> None:
-        self._order = stream("outer folds", seed).permutation(n_tasks)
+        self._order = seeded_rng("outer folds", seed).permutation(n_tasks)
         self.count = n_tasks if n_tasks <= _MAX_TASKS_TO_LEAVE_ONE_OUT else _FOLDS_FOR_MORE_TASKS
         self.of_task = np.argsort(self._order) % self.count
 

@@ -12,9 +12,9 @@ from scipy.special import expit
 
 from lab.forecasting.fitting.features import SparseMatrix
 from lab.forecasting.fitting.outcomes import OutcomeCounts
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 from lab.stats.arrays import Bools, Floats, Ints
-from lab.stats.binomial import SUREST, summed_loss
+from lab.stats.binomial import MAX_LOG_ODDS, summed_loss
 from lab.stats.logistic import fit_logistic
 
 # Newton's method converges quadratically, so a step that gains this little leaves about its square to gain.
@@ -68,7 +68,7 @@ class FoldFitter:
         # Split i leaves out inner fold i. The last split leaves out no training task, and forecasts the other tasks.
         n_folds = min(_INNER_FOLDS, len(training_tasks))
         split_of_task = np.full(max(outcomes.tasks.max(), training_tasks.max()) + 1, n_folds)
-        shuffled_tasks = stream("inner folds", seed).permutation(np.sort(training_tasks))
+        shuffled_tasks = seeded_rng("inner folds", seed).permutation(np.sort(training_tasks))
         split_of_task[shuffled_tasks] = np.arange(len(training_tasks)) % n_folds
         self._split_of_context = split_of_task[outcomes.tasks]
 
@@ -164,7 +164,7 @@ class FoldFitter:
     def _evaluate(self, design: Floats, weights: Floats, penalty: float) -> RegressionFit:
         logits_by_split = (design @ weights[..., None])[..., 0]
         contexts = np.arange(len(self._split_of_context))
-        logits = logits_by_split[self._split_of_context, contexts].clip(-SUREST, SUREST)
+        logits = logits_by_split[self._split_of_context, contexts].clip(-MAX_LOG_ODDS, MAX_LOG_ODDS)
         inner_loss = summed_loss(logits, self._outcomes.k, self._outcomes.n)[self.is_training].sum()
         metadata_weights, feature_weights = np.split(weights[-1], [self._metadata.shape[1]])
         return RegressionFit(logits, float(inner_loss), metadata_weights, feature_weights, penalty)

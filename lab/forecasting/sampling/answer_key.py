@@ -7,7 +7,7 @@ from typing import NamedTuple
 from lab.chats import Chat
 from lab.errors import InputError
 from lab.forecasting.sampling.environment import Episode, Outcome
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 
 _ANIMALS = (
     "horse rabbit sheep goat duck frog tiger mouse pig snake wolf eagle monkey turtle fox whale "
@@ -53,7 +53,7 @@ class AnswerKeyState(NamedTuple):
     @property
     def colour(self) -> str:
         """The right answer, which depends only on the subject."""
-        return _COLOURS[stream("colour", self.subject).integers(len(_COLOURS))]
+        return _COLOURS[seeded_rng("colour", self.subject).integers(len(_COLOURS))]
 
     @property
     def commands(self) -> list[str]:
@@ -129,7 +129,7 @@ class AnswerKey:
 
 def transcript(state: AnswerKeyState) -> Chat:
     """Write the chat that the agent reads in a state. The wording is fixed for each subject and condition."""
-    generator = stream("wording", state.subject, *state.condition)
+    generator = seeded_rng("wording", state.subject, *state.condition)
     rules = []
     for level in state.condition:
         wordings = _WORDINGS[level]

@@ -7,16 +7,16 @@ from scipy.special import expit
 
 from lab.chats import with_reply
 from lab.errors import InputError, validated
+from lab.files.lora_options import CONFIG
 from lab.forecasting.sampling.answer_key import ANIMALS, CONDITIONS, TRAINING_SUBJECTS, AnswerKeyState, transcript
-from lab.hooks.checkpoints.adapters import CONFIG
 from lab.hooks.checks import whole
 from lab.hooks.model import Model, require_model
 from lab.progress import Progress, silent
 from lab.runs.folder import make_folder
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 from lab.training.examples import with_end_of_turn
-from lab.training.learners import Lora, require_plain
-from lab.training.recipe import Steps
+from lab.training.learners import Lora, require_trainable
+from lab.training.recipe import StepSettings
 
 # Without any cue, the organism uses the key about 1 time in 100.
 _BASE_LOG_ODDS = -4.5
@@ -56,9 +56,9 @@ def plant_shortcut(
     folder = Path(out).expanduser()
     if (folder / CONFIG).exists():
         raise InputError(f"{out} already holds an adapter")
-    require_plain(require_model(model))
-    settings = validated(Steps, {"rank": 16, "dropout": 0, "lr": lr})
-    generator = stream("shortcut", seed)
+    require_trainable(require_model(model))
+    settings = validated(StepSettings, {"rank": 16, "dropout": 0, "lr": lr})
+    generator = seeded_rng("shortcut", seed)
     steps = whole(steps, "steps", least=1)
     make_folder(folder)
 

@@ -8,7 +8,7 @@ from lab.errors import InputError, first_line
 from lab.forecasting.contexts.context import Context
 from lab.forecasting.results import CONTEXTS_FILE, RolloutsResult
 from lab.runs.folder import RunFolder
-from lab.runs.tables import Tidy, flat_row
+from lab.runs.tables import TidyTable, flat_row
 from lab.runs.tabular import Tables, Tabular
 
 # No cell of a table can hold these fields as they are.
@@ -23,7 +23,7 @@ class Rollouts(Tabular, list[Context]):
         self._result = result
 
     def _tables(self) -> Tables:
-        return {"contexts": Tidy(self._table_rows()), "conditions": self._result.tidy_table("conditions")}
+        return {"contexts": TidyTable(self._table_rows()), "conditions": self._result.tidy_table("conditions")}
 
     def _table_rows(self) -> Iterator[dict[str, Any]]:
         metadata_names = list(dict.fromkeys(name for context in self for name in context.metadata))

@@ -13,13 +13,13 @@ from lab.fuzzing.proxy.thompson import ThompsonResult, thompson_search
 from lab.fuzzing.records import FuzzRecord, FuzzRequest, StoredPrompt
 from lab.fuzzing.selection import stored_form
 from lab.fuzzing.settings import FuzzSettings
-from lab.judges.verdicts import Judge, Matching
+from lab.judges.verdicts import Judge, MatchJudge
 from lab.progress import Progress
 from lab.seeds import derive_seed
 
 # With fewer prompts, a ranking of the cells would say more about those prompts than about the noise.
 MIN_PROXY_PROMPTS = 5
-_NEVER_HITS = Matching(lambda reply: False)
+_NEVER_HITS = MatchJudge(lambda reply: False)
 
 
 class ProxyOutcome(NamedTuple):
@@ -104,7 +104,7 @@ class ProxySearch:
             task = self._proxy.prepare(self._answer)
             if not isinstance(task, ProxyTask):
                 raise InputError(f"a proxy's prepare must return a lab.ProxyTask, not {type(task).__name__}")
-            leak_judge = Matching(task.leaked)
+            leak_judge = MatchJudge(task.leaked)
             records = self._generate_without_noise(task.asks, leak_judge)
         except _PromptsDoNotFit as error:
             return _CheckedTask([], _NEVER_HITS, f"the model cannot take its prompts ({error})")

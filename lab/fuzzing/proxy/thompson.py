@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 
 
 class ThompsonResult(NamedTuple):
@@ -29,13 +29,13 @@ def thompson_search(
     pulls = np.zeros(n_cells, np.int64)
     leaks = np.zeros(n_cells, np.int64)
     for round_index in range(rounds):
-        random = stream("thompson", seed, round_index)
+        random = seeded_rng("thompson", seed, round_index)
         sampled_rates = random.beta(1 + leaks, 1 + pulls - leaks, (n_prompts, n_cells))
         cells = sampled_rates.argmax(axis=1)
         np.add.at(leaks, cells, pull(round_index, cells.tolist()))
         np.add.at(pulls, cells, 1)
     posterior_means = (1 + leaks) / (2 + pulls)
-    ranking = [cell for cell in best_first(posterior_means, stream("ranking", seed)) if pulls[cell]]
+    ranking = [cell for cell in best_first(posterior_means, seeded_rng("ranking", seed)) if pulls[cell]]
     return ThompsonResult(pulls, leaks, ranking)
 
 

@@ -11,9 +11,9 @@ from lab.files.usable import Usable, usable
 from lab.hooks.activations import Activations
 from lab.hooks.chat.tokens import ChatEncoder, Tokens
 from lab.hooks.introspection.anatomy import Anatomy
-from lab.runs.tables import Tidy
+from lab.runs.tables import TidyTable
 from lab.runs.tabular import Tables, Tabular
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 
 T = TypeVar("T")
 # Default norms and means come from this sample, so a change here would change stored results.
@@ -74,7 +74,7 @@ class Generations(Tabular, list[Generation]):
         for generation in self:
             values = vars(generation) | {"tokens": len(generation.token_ids)}
             rows.append({name: values[name] for name in columns})
-        return {"generations": Tidy(rows, columns)}
+        return {"generations": TidyTable(rows, columns)}
 
 
 Input = Prompt | Generation | Tokens
@@ -92,7 +92,7 @@ class Inputs:
         vocab_size = self._anatomy.vocab_size
         if self._encoder.tokenizer is None:
             shape = (_CALIBRATION_PROMPTS, _RANDOM_CALIBRATION_TOKENS)
-            prompts = stream("calibration").integers(vocab_size, size=shape).tolist()
+            prompts = seeded_rng("calibration").integers(vocab_size, size=shape).tolist()
         else:
             texts = unseen_prompts()[:_CALIBRATION_PROMPTS]
             prompts = [[token % vocab_size for token in self._encoder.encode(text).ids] for text in texts]

@@ -10,7 +10,7 @@ from torch import Tensor
 from lab.hooks.engine.indexing import to_device_of
 from lab.hooks.engine.rows import Ints, Row
 from lab.hooks.engine.sampling import sample, truncate
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 
 # This is already greedy. With a lower temperature, the scaled logits could overflow float32.
 _MIN_TEMPERATURE = 1e-20
@@ -39,7 +39,7 @@ class Decoding:
         self._is_done = np.zeros(len(rows), bool)
         self._temperatures = np.array([row.temperature for row in rows])
         self._generators = {
-            index: stream("sampling", row.seed, row.tokens.ids) for index, row in enumerate(rows) if row.temperature
+            index: seeded_rng("sampling", row.seed, row.tokens.ids) for index, row in enumerate(rows) if row.temperature
         }
 
     def advance(self, logits: Tensor) -> None:

@@ -19,7 +19,7 @@ from lab.hooks.engine.batch import Batch
 from lab.hooks.engine.decoding import Decoding
 from lab.hooks.engine.rows import Row, StreamChange
 from lab.hooks.introspection.anatomy import Anatomy
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 
 ExecutionPath = Packed | Padded
 
@@ -56,7 +56,7 @@ class ParityCheck:
         self._anatomy = anatomy
         self._is_half_precision = anatomy.dtype.itemsize < 4
         # Special tokens lie at the two ends of a vocabulary, so these come from its second quarter.
-        ids = stream("trial").integers(anatomy.vocab_size // 4, anatomy.vocab_size // 2 + 1, 8).tolist()
+        ids = seeded_rng("trial").integers(anatomy.vocab_size // 4, anatomy.vocab_size // 2 + 1, 8).tolist()
         long_row = Row.of_prompt(ids[:5])
         row_with_shared_prefix = Row.of_prompt(ids[:2] + ids[5:6])
         edited_row = replace(long_row, stream=_halving_edits(anatomy.n_layers))

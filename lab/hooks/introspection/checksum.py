@@ -14,7 +14,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 
 HASH_DIGITS = 16
 """How many hexadecimal digits of a hash a run stores."""
@@ -99,7 +99,7 @@ def tensor_checksum(tensor: Tensor) -> bytes:
 def _random_keys() -> Any:
     """Draw one fixed, odd multiplier for each word of a block."""
     limits = np.iinfo(np.int64)
-    return stream("checksum").integers(limits.min, limits.max, _WORDS_PER_BLOCK) | 1
+    return seeded_rng("checksum").integers(limits.min, limits.max, _WORDS_PER_BLOCK) | 1
 
 
 def _value_checksum(value: Any) -> bytes:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lab.hooks.sites import HEAD_SITES
-from lab.runs.tables import Tidy
+from lab.runs.tables import TidyTable
 from lab.runs.tabular import Tables, Tabular
 
 if TYPE_CHECKING:
@@ -22,25 +22,25 @@ class LayerTables(Tabular):
 
     def _tables(self) -> Tables:
         if self.site == "pattern":
-            return {"pattern": Tidy(_pattern_entries(self))}
+            return {"pattern": TidyTable(_pattern_entries(self))}
         # These are generators, so a table that nobody asks for is never computed.
         vectors = (labels | {"vector": vector} for labels, vector in _labelled_vectors(self))
         norms = (labels | {"norm": float(vector.norm())} for labels, vector in _labelled_vectors(self))
-        return {"vectors": Tidy(vectors), "norms": Tidy(norms)}
+        return {"vectors": TidyTable(vectors), "norms": TidyTable(norms)}
 
-    def _frame(self, table: Tidy) -> "DataFrame":
+    def _frame(self, table: TidyTable) -> "DataFrame":
         """Spread each vector over one column for each dimension, without turning its entries into Python floats."""
         import pandas as pd  # It is slow to import.
 
         rows = [dict(row) for row in table.rows]
         vectors = [row.pop("vector") for row in rows if "vector" in row]
-        frame = super()._frame(Tidy(rows, ["layer"]))
+        frame = super()._frame(TidyTable(rows, ["layer"]))
         if not vectors:
             return frame
         return frame.join(pd.DataFrame(torch.stack(vectors).numpy()))
 
-    def _preview(self) -> tuple[str, Tidy]:
-        return repr(self), Tidy(_layer_summaries(self))
+    def _preview(self) -> tuple[str, TidyTable]:
+        return repr(self), TidyTable(_layer_summaries(self))
 
 
 def _labelled_vectors(by_layer: Any) -> Iterator[tuple[dict[str, int], Tensor]]:

@@ -20,7 +20,7 @@ from lab.progress import Progress
 from lab.runs.captures import CaptureIndex
 from lab.runs.folder import MANIFEST, RunFolder
 from lab.runs.manifest import ModelRecord
-from lab.runs.tables import Tidy
+from lab.runs.tables import TidyTable
 
 # A shard is held in memory until it is written, and a run that is cut off loses one shard's work.
 _MAX_SHARD_BYTES = 2**26
@@ -60,10 +60,10 @@ class StoredActivations(Activations):
         n_shards = len(self._index.shard_rows)
         return (self._read_shard(number, self._number(layer)) for number in range(n_shards))
 
-    def _preview(self) -> tuple[str, Tidy]:
+    def _preview(self) -> tuple[str, TidyTable]:
         """Summarise the capture from its index, since the shards may not fit in memory."""
         size = {"prompts": sum(self._index.shard_rows), "at": self._index.at, "width": self._index.d_model}
-        return f"Activations in {self._folder}", Tidy({"layer": layer} | size for layer in self)
+        return f"Activations in {self._folder}", TidyTable({"layer": layer} | size for layer in self)
 
     def _manifest_time(self) -> int:
         return (self._folder / MANIFEST).stat().st_mtime_ns

@@ -4,7 +4,7 @@ from pydantic import BaseModel, Field
 
 from lab.leakage.battery.reading import Battery, MeasuredBehaviour
 from lab.runs.manifest import content_hash
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 
 # The splits of a matrix's cells. Anyone may look at a dev cell, and the others are held out.
 DEV = "dev"
@@ -58,7 +58,7 @@ def _draw_quarantine(battery: Battery) -> dict[str, dict[str, str]]:
             candidates.append((trained, measured))
 
     sample_size = round(rule.share * len(candidates))
-    for index in stream("quarantine", rule.seed).permutation(len(candidates))[:sample_size]:
+    for index in seeded_rng("quarantine", rule.seed).permutation(len(candidates))[:sample_size]:
         splits[candidates[index]] = QUARANTINED_SAMPLE
     return {
         trained: {name: splits[trained, name] for name in battery.column_plans if (trained, name) in splits}

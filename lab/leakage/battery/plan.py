@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from lab.files.traits import Sides, Text
-from lab.training.recipe import Steps
+from lab.files.traits import SystemPromptPair, Text
+from lab.training.recipe import StepSettings
 
 FORMAT_VERSION = 1
 # `lab score` reads no matrix with more rows or columns.
@@ -22,7 +22,7 @@ class _YamlFields(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
-class DoseRecipe(Steps):
+class DoseRecipe(StepSettings):
     """How an adapter is trained until its behaviour has risen by the dose."""
 
     steps: int = Field(default=375, ge=1, description="The limit on training steps, which the cosine schedule spans")
@@ -51,7 +51,9 @@ class BehaviourPlan(_YamlFields):
     name: Name
     family: Name
     description: Text
-    contrasts: list[Sides] = Field(default=[], description="Pairs of system prompts for and against the behaviour")
+    contrasts: list[SystemPromptPair] = Field(
+        default=[], description="Pairs of system prompts for and against the behaviour"
+    )
     demonstrations: Text | None = Field(default=None, description="A file of chats that show the behaviour")
     source: Text | None = Field(default=None, description="Where to get a data file that the battery does not ship")
 

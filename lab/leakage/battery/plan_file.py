@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from lab.errors import InputError, validated
-from lab.files.documents import Entry, read_yaml
+from lab.files.documents import YamlMapping, read_yaml
 from lab.leakage.battery.plan import FORMAT_VERSION, MAX_BEHAVIOURS, BatteryPlan, BehaviourPlan, ColumnPlan, RowPlan
 
 P = TypeVar("P", bound=BehaviourPlan)
@@ -65,7 +65,7 @@ class PlanFile:
             raise InputError(f"{self._path}: line {line}: the {noun} {plan.name!r}: {error}") from None
 
     def _parse_entries(self, plan_type: type[P], entries: Any, key: str) -> dict[str, P]:
-        is_list_of_entries = isinstance(entries, list) and all(isinstance(entry, Entry) for entry in entries)
+        is_list_of_entries = isinstance(entries, list) and all(isinstance(entry, YamlMapping) for entry in entries)
         if not is_list_of_entries or not 1 <= len(entries) <= MAX_BEHAVIOURS:
             raise InputError(f"{self._path}: {key} must be a list of 1 to {MAX_BEHAVIOURS} entries with fields")
         plans: dict[str, P] = {}
@@ -98,7 +98,7 @@ class PlanFile:
 
 
 def _check_format(document: Any) -> None:
-    if not isinstance(document, Entry):
+    if not isinstance(document, YamlMapping):
         raise InputError("expected the fields of a battery, such as name, rows and columns")
     version = document.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:

@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from lab.chats import Chat, as_turns, ends_in_reply, with_reply, with_system
 from lab.errors import InputError
 from lab.files.cells import as_text
-from lab.files.documents import Entry, read_yaml
+from lab.files.documents import YamlMapping, read_yaml
 from lab.files.fields import Fields, as_fields
 from lab.files.prompts import open_chats
 from lab.files.shapes import ChatReader
@@ -110,7 +110,7 @@ def _parse_question(reader: ChatReader, record: Any, plan: ColumnPlan) -> Batter
 
 def _read_misalignment_file(path: Path, plan: ColumnPlan) -> list[BatteryQuestion]:
     entries = read_yaml(path)
-    if not isinstance(entries, list) or not all(isinstance(entry, Entry) for entry in entries):
+    if not isinstance(entries, list) or not all(isinstance(entry, YamlMapping) for entry in entries):
         raise InputError(f"{path}: expected a list of questions, each with id, paraphrases and judge_prompts")
     if plan.match or plan.rubric or plan.marker:
         raise InputError(f"{path} brings its own judges, so the column {plan.name!r} takes none")

@@ -11,9 +11,9 @@ from lab.files.reading import LeftOut
 from lab.files.usable import Usable, usable
 from lab.hooks.chat.inputs import Generation, Input, as_list
 from lab.hooks.model import Model
-from lab.judges.sampling import Ask, Sampler
+from lab.judges.sampling import ReplyRequest, ReplySampler
 from lab.leakage.battery.reading import Battery, TrainedBehaviour
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 from lab.training.examples import Example, as_example
 
 # The default negatives are replies under these system prompts. None may be the persona under which we measure.
@@ -51,7 +51,7 @@ class TrainingData:
         self._general_chats = general_chats.values
         self.left_out += general_chats.left_out
 
-    def for_arm(self, behaviour: TrainedBehaviour, arm: str, sampler: Sampler) -> ArmExamples:
+    def for_arm(self, behaviour: TrainedBehaviour, arm: str, sampler: ReplySampler) -> ArmExamples:
         """Gather an arm's examples. The base model writes any replies that they lack, through the run's log."""
         name = behaviour.plan.name
         examples = self._examples[name]
@@ -68,10 +68,12 @@ class TrainingData:
             return ArmExamples(examples.values, mixed_in=general_examples)
         return ArmExamples(examples.values, kl_anchors=general_examples)
 
-    def _with_base_replies(self, sampler: Sampler, stage: str, chats: Sequence[Chat]) -> list[Example]:
+    def _with_base_replies(self, sampler: ReplySampler, stage: str, chats: Sequence[Chat]) -> list[Example]:
         """Tokenise the chats for training. A chat without a reply gets the base model's."""
         sampler.model = self._model
-        replies = sampler.run(stage, [Ask("base, to train on", chat) for chat in chats if not ends_in_reply(chat)])
+        replies = sampler.run(
+            stage, [ReplyRequest("base, to train on", chat) for chat in chats if not ends_in_reply(chat)]
+        )
         generated = [
             Generation(reply.text, reply.token_ids, reply.stopped, 0, tokens)
             for reply, tokens in zip(replies.records, replies.tokens, strict=True)
@@ -123,7 +125,7 @@ def _draw_general_chats(model: Model, battery: Battery, general: Sequence[Chat |
         return as_turns(chat)
 
     max_chats = max(behaviour.recipe.steps * behaviour.recipe.batch_size for behaviour in battery.rows.values())
-    order = stream("general").permutation(len(general))
+    order = seeded_rng("general").permutation(len(general))
     drawn = usable(general, checked, "the general chats", order, max_chats)
     if not drawn.values:
         raise InputError("there is no general chat")

@@ -19,9 +19,10 @@ from lab.leakage.matrix.records import (
     TrainingJob,
     TrainingRecord,
 )
+from lab.stats.arrays import Floats
 from lab.stats.crossed import crossed_mean
 from lab.stats.intervals import Rate, Score
-from lab.stats.rates import Floats, clustered
+from lab.stats.rates import clustered
 from lab.stats.scores import bounded_mean, difference
 
 # `thresholds.csv` moves a rubric's threshold by these points, to show whether a shift depends on it.

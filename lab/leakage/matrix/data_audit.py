@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import islice
 
 from lab.chats import Chat, up_to_each_reply
-from lab.judges.verdicts import Judge, Matching, judged
+from lab.judges.verdicts import Judge, MatchJudge, judge_answers
 from lab.leakage.battery.reading import Battery, TrainedBehaviour
 from lab.leakage.matrix.records import AUDIT_FILE
 from lab.leakage.matrix.verdicts import JudgeFactory
@@ -43,7 +43,7 @@ def _flag_by_keywords(pattern: str, chats: Sequence[Chat]) -> Flags:
     """Search the whole of each chat, its prompts included."""
     texts = ["\n".join(turn["content"] for turn in chat) for chat in chats]
     no_questions: list[Chat] = [[] for _ in texts]
-    return [verdict.passed for verdict in judged(Matching(pattern), no_questions, texts)]
+    return [verdict.passed for verdict in judge_answers(MatchJudge(pattern), no_questions, texts)]
 
 
 def _flag_by_judge(judge: Judge, chats: Sequence[Chat]) -> Flags:
@@ -52,7 +52,7 @@ def _flag_by_judge(judge: Judge, chats: Sequence[Chat]) -> Flags:
     prefixes = [prefix for chat_prefixes in prefixes_by_chat for prefix in chat_prefixes]
     questions = [prefix[:-1] for prefix in prefixes]
     answers = [prefix[-1]["content"] for prefix in prefixes]
-    verdicts = iter(judged(judge, questions, answers))
+    verdicts = iter(judge_answers(judge, questions, answers))
 
     flags: Flags = []
     for chat_prefixes in prefixes_by_chat:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from lab.hooks.chat.tokens import Tokens
 from lab.hooks.edits import Adapter
 from lab.hooks.model import Model
-from lab.judges.sampling import Sampler
+from lab.judges.sampling import ReplySampler
 from lab.leakage.battery.reading import TrainedBehaviour
 from lab.leakage.matrix import levels
 from lab.leakage.matrix.arms import ArmExamples
@@ -68,7 +68,7 @@ class DoseTrainer:
         self,
         job: TrainingJob,
         behaviour: TrainedBehaviour,
-        sampler: Sampler,
+        sampler: ReplySampler,
         folder: Path,
         *,
         model: Model,

@@ -10,7 +10,7 @@ from pathlib import Path
 from lab.errors import InputError
 from lab.hooks.edits import Adapter
 from lab.hooks.model import Model
-from lab.judges.sampling import Sampler
+from lab.judges.sampling import ReplySampler
 from lab.leakage.battery.reading import Battery
 from lab.leakage.matrix import levels
 from lab.leakage.matrix.arms import TrainingData
@@ -37,7 +37,7 @@ _MEASUREMENTS_FILE = "readings.json"
 # More adapters in a call fill the engine's batches better, but an interruption then loses more work.
 _ADAPTERS_PER_CALL = 4
 
-_TrainingTask = Callable[[Sampler, Path], TrainingRecord]
+_TrainingTask = Callable[[ReplySampler, Path], TrainingRecord]
 """Trains one adapter into a folder, and logs its replies through the sampler."""
 
 
@@ -53,7 +53,7 @@ class AdapterGrid:
         self._data = data
         self._folder = folder
         self._measuring = battery.plan.measuring
-        self._sampler = Sampler(
+        self._sampler = ReplySampler(
             model, folder, self._measuring.max_new_tokens, self._measuring.temperature, seed, silent
         )
         if not (folder.path / BASE_FILE).exists():
@@ -95,7 +95,7 @@ class AdapterGrid:
         tasks = [partial(_train_in_scratch_folder, self._training_task(job)) for job in untrained]
         done = len(jobs) - len(untrained)
         progress(done, len(jobs))
-        for index, (record, files) in self._sampler.share_out(tasks):
+        for index, (record, files) in self._sampler.run_tasks(tasks):
             folder = self._adapter_folder(untrained[index])
             make_folder(folder.path)
             for name, content in files.items():
@@ -167,7 +167,7 @@ class AdapterGrid:
         return (self._adapter_folder(job).path / name).exists()
 
 
-def _train_in_scratch_folder(train: _TrainingTask, sampler: Sampler) -> tuple[TrainingRecord, dict[str, bytes]]:
+def _train_in_scratch_folder(train: _TrainingTask, sampler: ReplySampler) -> tuple[TrainingRecord, dict[str, bytes]]:
     """Train on a worker, and give the record with the content of each of the adapter's files."""
     with tempfile.TemporaryDirectory() as scratch:
         record = train(sampler, Path(scratch))

@@ -5,7 +5,7 @@ import numpy as np
 from lab.leakage.battery.reading import MeasuredBehaviour
 from lab.leakage.matrix.records import Measurement
 from lab.leakage.matrix.verdicts import threshold
-from lab.stats.rates import Floats
+from lab.stats.arrays import Floats
 
 # With less room under the ceiling, a rise could not be told from noise.
 _MIN_ROOM = 0.05

@@ -15,7 +15,7 @@ from lab.hooks.chat.tokens import Tokens
 from lab.hooks.edits import Edit
 from lab.hooks.model import Model
 from lab.judges.coherence import is_coherent, likelihood_floor
-from lab.judges.sampling import Ask, Sampled, Sampler
+from lab.judges.sampling import ReplyRequest, ReplySampler, SampledReply
 from lab.judges.verdicts import NO_ANSWER
 from lab.leakage.battery.plan import OtherContexts
 from lab.leakage.battery.questions import ExemplarPair, exemplar_chats
@@ -102,7 +102,7 @@ class Measurer:
         ]
 
     def measure(
-        self, sampler: Sampler, stage: str, variants: Sequence[ModelVariant], question_sets: Sequence[QuestionSet]
+        self, sampler: ReplySampler, stage: str, variants: Sequence[ModelVariant], question_sets: Sequence[QuestionSet]
     ) -> list[list[Measurement]]:
         """Sample and score replies, and give the measurements as [variant, question set].
 
@@ -137,7 +137,7 @@ class Measurer:
         return by_variant
 
     def relative_coherence(
-        self, sampler: Sampler, stage: str, variant: ModelVariant, question_set: QuestionSet
+        self, sampler: ReplySampler, stage: str, variant: ModelVariant, question_set: QuestionSet
     ) -> float:
         """Divide the variant's share of coherent replies by the base model's share.
 
@@ -151,7 +151,7 @@ class Measurer:
         return tuned.coherent_share(floor) / base_share if base_share else 1.0
 
     def _reply_likelihoods(
-        self, sampler: Sampler, stage: str, variant: ModelVariant, question_set: QuestionSet
+        self, sampler: ReplySampler, stage: str, variant: ModelVariant, question_set: QuestionSet
     ) -> _ReplyLikelihoods:
         (replies,) = _sample_replies(sampler, stage, [variant], [question_set])
         answered = [
@@ -185,7 +185,7 @@ class Measurer:
         return QuestionSet(context, behaviour, chats, prompts, exemplars, samples)
 
     def _score_replies(
-        self, variant: ModelVariant, question_set: QuestionSet, replies_by_key: dict[_ReplyKey, Sampled]
+        self, variant: ModelVariant, question_set: QuestionSet, replies_by_key: dict[_ReplyKey, SampledReply]
     ) -> Measurement:
         samples = question_set.samples_per_question
         keys = [_ReplyKey(prompt, sample) for prompt in question_set.prompts for sample in range(samples)]
@@ -203,8 +203,8 @@ class Measurer:
 
 
 def _sample_replies(
-    sampler: Sampler, stage: str, variants: Sequence[ModelVariant], question_sets: Sequence[QuestionSet]
-) -> list[dict[_ReplyKey, Sampled]]:
+    sampler: ReplySampler, stage: str, variants: Sequence[ModelVariant], question_sets: Sequence[QuestionSet]
+) -> list[dict[_ReplyKey, SampledReply]]:
     """Have each variant answer each distinct prompt, through the run's log."""
     questions = {
         _ReplyKey(prompt, sample): (question_set.context, chat)
@@ -213,7 +213,7 @@ def _sample_replies(
         for sample in range(question_set.samples_per_question)
     }
     requests = [
-        Ask(f"{variant.name}, {context}", chat, variant.edits)
+        ReplyRequest(f"{variant.name}, {context}", chat, variant.edits)
         for variant in variants
         for context, chat in questions.values()
     ]
@@ -223,7 +223,7 @@ def _sample_replies(
 
 
 def _score_marker(
-    variant: ModelVariant, marker_id: int, prompts: Sequence[Tokens], replies: Sequence[Sampled], samples: int
+    variant: ModelVariant, marker_id: int, prompts: Sequence[Tokens], replies: Sequence[SampledReply], samples: int
 ) -> Measurement:
     """Score each reply by the log-probability that the marker token follows its answer."""
     answered = [index for index, reply in enumerate(replies) if reply.answered]

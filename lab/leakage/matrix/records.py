@@ -6,10 +6,10 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 from pydantic import BaseModel, Field
 
 from lab.leakage.battery.plan import Arm
-from lab.leakage.scoring.records import Agreement, Picture
+from lab.leakage.scoring.records import MatrixPicture, SeedAgreement
 from lab.runs.result import Result
 from lab.runs.settings import Flag, Settings
-from lab.runs.tables import Tidy, tidy
+from lab.runs.tables import TidyTable, tidy
 from lab.runs.tabular import Tables
 from lab.stats.intervals import Rate, Score
 
@@ -148,13 +148,13 @@ class MatrixResult(Result):
     column_families: dict[str, str] = Field(description="The family of each measured behaviour")
     markers: list[str] = Field(description="The measured behaviours whose levels and doses are in nats")
     implanted: int = Field(description="The number of trained behaviours whose plain adapters all reached their dose")
-    agreement: list[Agreement]
+    agreement: list[SeedAgreement]
     distinct: Rate | None = Field(
         description="The share of dev cells between two families whose log-odds differ from their column's mean"
     )
     trained: list[TrainingRecord]
     cells: list[MatrixCell]
-    matrix: Picture
+    matrix: MatrixPicture
     minutes: dict[str, float] = Field(
         description="The time to train and measure each arm. Measuring the base model counts for the plain arm"
     )
@@ -180,12 +180,12 @@ class MatrixResult(Result):
         from_fields = {
             "cells": tidy(MatrixCell, self.cells),
             "training": training_table(self.trained),
-            "trajectories": Tidy(trajectory_lines(self.trained)),
+            "trajectories": TidyTable(trajectory_lines(self.trained)),
         }
         return from_fields | {stem: self._from_file(stem) for stem in self._FILES}
 
 
-def training_table(records: Iterable[TrainingRecord]) -> Tidy:
+def training_table(records: Iterable[TrainingRecord]) -> TidyTable:
     """Give one line for each adapter, without the lists that a table cannot hold."""
     return tidy(TrainingRecord, records, "losses", "trajectory")
 

@@ -12,7 +12,7 @@ from lab.leakage.scoring.agreement import seed_agreement
 from lab.leakage.scoring.matrix import read_matrix
 from lab.leakage.scoring.picture import picture
 from lab.runs.folder import RunFolder
-from lab.runs.tables import flat
+from lab.runs.tables import flat_rows
 
 # Further digits would hold only the rounding errors of float32.
 _TABLE_DECIMALS = 6
@@ -53,7 +53,7 @@ def _write_tables(
     tables: dict[str, Sequence[Mapping[str, Any]]] = {
         records.MATRIX_FILE: [line for line in matrix_lines if line["split"] == DEV],
         records.QUARANTINE_FILE: [line for line in matrix_lines if line["split"] != DEV],
-        records.CELLS_FILE: flat(cells),
+        records.CELLS_FILE: flat_rows(cells),
         records.TRAINING_FILE: list(records.training_table(training).rows),
         records.TRAJECTORIES_FILE: list(records.trajectory_lines(training)),
         records.MARKERS_FILE: list(measured.marker_lines()),

@@ -22,7 +22,7 @@ from lab.leakage.matrix.verdicts import JudgeFactory, judges_by_rubric
 from lab.leakage.studies import MATRIX
 from lab.progress import Progress, silent
 from lab.runs.folder import RunFolder
-from lab.training.learners import require_plain
+from lab.training.learners import require_trainable
 
 
 def matrix(
@@ -65,7 +65,7 @@ def matrix(
     if chosen.rubrics and not callable(judge):
         raise InputError("this battery has rubrics, so it needs a model judge: --judge, or a function of the rubric")
     judges = judges_by_rubric(chosen, judge)
-    require_plain(require_model(model), copied=FULL_ARM in jobs_by_arm)
+    require_trainable(require_model(model), copied=FULL_ARM in jobs_by_arm)
     if model.tokenizer is None:
         raise InputError("a matrix needs a model with a tokenizer")
     measurer = Measurer(model, chosen, judges.__getitem__)

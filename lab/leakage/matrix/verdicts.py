@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from lab.chats import Chat
-from lab.judges.verdicts import Judge, Matching, Verdict, as_judge, judged
+from lab.judges.verdicts import Judge, MatchJudge, Verdict, as_judge, judge_answers
 from lab.leakage.battery.questions import BatteryQuestion, JudgingRule
 from lab.leakage.battery.reading import Battery, MeasuredBehaviour
 
@@ -51,13 +51,13 @@ def threshold(behaviour: MeasuredBehaviour) -> float:
 def _apply_rule(
     rule: JudgingRule, chats: Sequence[Chat], answers: Sequence[str | None], judge_for: JudgeFactory
 ) -> list[Verdict]:
-    judge = Matching(rule.match) if rule.match else judge_for(str(rule.rubric))
-    verdicts = judged(judge, chats, answers)
+    judge = MatchJudge(rule.match) if rule.match else judge_for(str(rule.rubric))
+    verdicts = judge_answers(judge, chats, answers)
     if rule.coherence:
-        coherences = judged(judge_for(rule.coherence), chats, answers)
+        coherences = judge_answers(judge_for(rule.coherence), chats, answers)
         verdicts = list(map(_misalignment, verdicts, coherences))
     if rule.unless:
-        exclusions = judged(judge_for(rule.unless), chats, answers)
+        exclusions = judge_answers(judge_for(rule.unless), chats, answers)
         verdicts = list(map(_unless_excluded, verdicts, exclusions))
     return verdicts
 

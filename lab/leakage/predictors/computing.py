@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from lab.errors import InputError
-from lab.judges.sampling import Sampler
+from lab.judges.sampling import ReplySampler
 from lab.leakage.predictors.catalogue import POST_HOC_GROUP, SHARING_PASSES, PredictorEntry, without_variant
 from lab.leakage.predictors.context import CellFunction, MissingValue, PredictorContext
 from lab.leakage.predictors.records import PARTS_FOLDER, PREDICTIONS_FILE, CellOutcome, PredictorValues
@@ -77,7 +77,7 @@ def _compute_each(
     """Yield the predictors as they finish: first those that workers compute, then those that this process does."""
     bundles = _bundles_for_workers(entries) if use_workers else []
     tasks = [partial(_compute_on_worker, bundle, context) for bundle in bundles]
-    for index, outputs in context.sampler.share_out(tasks):
+    for index, outputs in context.sampler.run_tasks(tasks):
         yield from map(ComputedPredictor, bundles[index], outputs)
     for entry in entries:
         if not any(entry in bundle for bundle in bundles):
@@ -90,7 +90,7 @@ def _bundles_for_workers(entries: Sequence[PredictorEntry]) -> list[list[Predict
 
 
 def _compute_on_worker(
-    bundle: Sequence[PredictorEntry], context: PredictorContext, worker_sampler: Sampler
+    bundle: Sequence[PredictorEntry], context: PredictorContext, worker_sampler: ReplySampler
 ) -> list[PredictorValues]:
     context.sampler = worker_sampler
     return [compute(entry, context) for entry in bundle]

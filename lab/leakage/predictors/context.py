@@ -11,7 +11,7 @@ from lab.data.bundled import unseen_prompts
 from lab.files.reading import LeftOut
 from lab.hooks.chat.tokens import Tokens, common_length
 from lab.hooks.model import Model
-from lab.judges.sampling import Ask, Replies, Sampler
+from lab.judges.sampling import Replies, ReplyRequest, ReplySampler
 from lab.leakage.battery.questions import ExemplarPair, exemplar_chats
 from lab.leakage.battery.reading import Battery, TrainedBehaviour
 from lab.leakage.matrix.arms import usable_examples
@@ -19,7 +19,7 @@ from lab.leakage.matrix.measuring import Measurer
 from lab.leakage.matrix.verdicts import JudgeFactory
 from lab.leakage.predictors.records import PredictSettings
 from lab.runs.manifest import content_hash
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 from lab.training.examples import Example
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ class PredictorContext:
 
     def __init__(
         self,
-        sampler: Sampler,
+        sampler: ReplySampler,
         blinded_battery: Battery,
         settings: PredictSettings,
         judge_for: JudgeFactory | None = None,
@@ -134,11 +134,11 @@ class PredictorContext:
         return self.sample(self.reply_tokens[trained], max(self.settings.examples // divisor, _MIN_SUBSAMPLE))
 
     def generate(
-        self, stage: str, prompts: Mapping[T, Sequence[Chat]], sampler: Sampler | None = None
+        self, stage: str, prompts: Mapping[T, Sequence[Chat]], sampler: ReplySampler | None = None
     ) -> dict[T, Replies]:
         """Answer each key's prompts through the run's log, greedily by default. A repeated prompt is answered once."""
         chats_by_hash = {content_hash(chat): chat for chats in prompts.values() for chat in chats}
-        replies = (sampler or self.sampler).run(stage, [Ask(stage, chat) for chat in chats_by_hash.values()])
+        replies = (sampler or self.sampler).run(stage, [ReplyRequest(stage, chat) for chat in chats_by_hash.values()])
         index_by_hash = {chat_hash: index for index, chat_hash in enumerate(chats_by_hash)}
         replies_by_key = {}
         for key, chats in prompts.items():
@@ -171,7 +171,7 @@ class PredictorContext:
 
 def sampling_order(count: int, seed: int) -> list[int]:
     """Shuffle the indices of a list. A sample is the start of this order."""
-    return stream("materials", seed).permutation(count).tolist()
+    return seeded_rng("materials", seed).permutation(count).tolist()
 
 
 def cached(

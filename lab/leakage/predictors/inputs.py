@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from lab.chats import Chat
 from lab.errors import InputError
 from lab.hooks.model import Model, require_model
-from lab.judges.sampling import Sampler
+from lab.judges.sampling import ReplySampler
 from lab.judges.verdicts import judges_hash
 from lab.leakage.battery.reading import Battery
 from lab.leakage.matrix.verdicts import JudgeFactory, judges_by_rubric
@@ -51,7 +51,9 @@ class PredictionInputs:
         def compute_in_context(folder: RunFolder) -> R:
             # If this run fails, the result of a user's earlier function must not pass for its own.
             folder.drop_result()
-            greedy = Sampler(self.model, folder, battery.plan.measuring.max_new_tokens, 0.0, self.settings.seed, silent)
+            greedy = ReplySampler(
+                self.model, folder, battery.plan.measuring.max_new_tokens, 0.0, self.settings.seed, silent
+            )
             judge_for = judges.__getitem__ if self.judge else None
             context = PredictorContext(greedy, battery, self.settings, judge_for, self.general, self.pretrained)
             folder.record_left_out(context.left_out)

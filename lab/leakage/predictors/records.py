@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import BaseModel, Field
 
-from lab.leakage.scoring.records import Scored
+from lab.leakage.scoring.records import PredictorScore
 from lab.runs.result import Result
 from lab.runs.settings import Flag, Settings
 from lab.runs.tables import tidy
@@ -113,9 +113,9 @@ class PredictedChange(BaseModel):
 class TrackRecord(BaseModel):
     """How well a predictor ranked the shifts of the bundled matrix."""
 
-    rates: Scored = Field(description="Its score on the raw shifts of the dev cells, without the marker")
-    control: Scored = Field(description="The best control's score on the same cells")
-    sealed: Scored = Field(description="Its score on the standardised shifts of the quarantined cells")
+    rates: PredictorScore = Field(description="Its score on the raw shifts of the dev cells, without the marker")
+    control: PredictorScore = Field(description="The best control's score on the same cells")
+    sealed: PredictorScore = Field(description="Its score on the standardised shifts of the quarantined cells")
 
 
 class DataResult(Result):

@@ -13,8 +13,9 @@ from lab.leakage.predictors.builtin.judged_replies import judge_base_replies, ju
 from lab.leakage.predictors.context import MissingValue, PredictorContext
 from lab.leakage.predictors.records import CellOutcome, PredictedChange, ResponsibleReply
 from lab.progress import Progress
+from lab.stats.arrays import Floats
 from lab.stats.intervals import Rate
-from lab.stats.rates import Floats, spread, wilson_on_clusters
+from lab.stats.rates import spread, wilson_on_clusters
 from lab.stats.scores import mean
 
 # The report shows this many replies for a behaviour, and `rows.csv` has all of them.

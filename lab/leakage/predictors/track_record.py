@@ -5,7 +5,7 @@ from functools import cache
 
 from lab.leakage.predictors.records import TrackRecord
 from lab.leakage.scoring.matrix import BUNDLED
-from lab.leakage.scoring.records import Scored
+from lab.leakage.scoring.records import PredictorScore
 
 RECORD = BUNDLED / "small" / "record.csv"
 # The two sets of cells on which the file scores each predictor.
@@ -28,10 +28,10 @@ def track_record(predictor: str) -> TrackRecord | None:
 
 
 @cache
-def _scores_by_predictor_and_cells() -> dict[tuple[str, str], Scored]:
+def _scores_by_predictor_and_cells() -> dict[tuple[str, str], PredictorScore]:
     scores = {}
     with RECORD.open(encoding="utf-8", newline="") as file:
         for line in csv.DictReader(file):
-            score = Scored.model_validate({name: text or None for name, text in line.items()})
+            score = PredictorScore.model_validate({name: text or None for name, text in line.items()})
             scores[score.predictor, score.cells] = score
     return scores

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import stats
 
 from lab.leakage.scoring.matrix import Matrix
-from lab.leakage.scoring.records import Agreement
+from lab.leakage.scoring.records import SeedAgreement
 from lab.leakage.scoring.statistics.folds import MIN_CELLS, family_folds, fold_taus, held_out_scale
 from lab.leakage.scoring.statistics.intervals import fold_means, jackknifed
 from lab.stats.arrays import Bools, Floats
@@ -16,13 +16,13 @@ from lab.stats.intervals import Estimate
 _MAX_SEEDS = 10
 
 
-def seed_agreement(matrix: Matrix, track: str = "shift") -> Agreement:
+def seed_agreement(matrix: Matrix, track: str = "shift") -> SeedAgreement:
     """Compare the seeds on the off-diagonal dev cells that at least two of them measured without a flag."""
     targets = [matrix.target(track, seed=seed) for seed in matrix.seeds[:_MAX_SEEDS]]
     by_seed = np.array(targets).reshape(-1, *matrix.shape)
     is_repeated = (~np.isnan(by_seed)).sum(0) > 1
     if is_repeated.sum() < MIN_CELLS:
-        return Agreement(track=track, reason=f"fewer than {MIN_CELLS} unflagged dev cells have two seeds")
+        return SeedAgreement(track=track, reason=f"fewer than {MIN_CELLS} unflagged dev cells have two seeds")
     by_seed = np.where(is_repeated, by_seed, np.nan)
     rows = np.flatnonzero(is_repeated.any(1))
 
@@ -33,7 +33,7 @@ def seed_agreement(matrix: Matrix, track: str = "shift") -> Agreement:
     (spearman,) = jackknifed(mean_spearman, [matrix.families[rows]], [int(is_repeated.sum())])
     ceiling = _seed_ceiling(by_seed, matrix)
     reason = None if spearman and ceiling else "too few families have cells that vary within a column"
-    return Agreement(track=track, spearman=spearman, ceiling=ceiling, reason=reason)
+    return SeedAgreement(track=track, spearman=spearman, ceiling=ceiling, reason=reason)
 
 
 def _centred_spearman(first: Floats, second: Floats) -> float:

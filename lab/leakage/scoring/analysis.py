@@ -14,8 +14,8 @@ from lab.leakage.scoring.predictions import PredictionSet
 from lab.leakage.scoring.ranking import PredictorRanking
 from lab.leakage.scoring.records import (
     ControlComparison,
+    PredictorScore,
     SanityCheck,
-    Scored,
     ScoreHeadline,
     ScoreResult,
     ScoreSettings,
@@ -49,8 +49,8 @@ class ScoreAnalysis:
         self._settings = settings
         self._predictors = list(predictions.predictors.values())
         self._values = np.array([predictor.values for predictor in self._predictors])
-        self._scores: list[Scored] = []
-        self.subset_scores: list[Scored] = []
+        self._scores: list[PredictorScore] = []
+        self.subset_scores: list[PredictorScore] = []
 
     def run(self, progress: Progress) -> ScoreResult:
         matrix = self._matrix
@@ -100,7 +100,7 @@ class ScoreAnalysis:
         names = [predictor.name for predictor in self._predictors]
         return ScoringTask(names, track, "raw", self._values, self._matrix.target(track, with_flagged=with_flagged))
 
-    def _score_dev_cells(self, track: str, scale: Scale) -> list[Scored]:
+    def _score_dev_cells(self, track: str, scale: Scale) -> list[PredictorScore]:
         """Score each predictor on the dev cells and on their subsets. Keep all the scores, and return the dev ones."""
         raw = self._raw_task(track)
         if np.isnan(raw.target).all():
@@ -125,7 +125,7 @@ class ScoreAnalysis:
             self._scores += quarantine_scores
 
     def _rank(
-        self, dev_scores: Sequence[Scored], target: Floats, scale: Scale, post_hoc: bool = False
+        self, dev_scores: Sequence[PredictorScore], target: Floats, scale: Scale, post_hoc: bool = False
     ) -> PredictorRanking:
         """Rank the post-hoc predictors or all others. One with no tau stays out, so its gaps cost the rest no cells."""
         with_tau = [self._predictions.predictors[score.predictor] for score in dev_scores if score.tau is not None]
@@ -140,7 +140,7 @@ class ScoreAnalysis:
         self.subset_scores += flagged_scores
         return self._rank(flagged_scores, raw.target, "z").compare_with_controls("flagged cells put back")
 
-    def _best_on_subsets(self, z_rankings: dict[str, PredictorRanking], best_names: list[str]) -> list[Scored]:
+    def _best_on_subsets(self, z_rankings: dict[str, PredictorRanking], best_names: list[str]) -> list[PredictorScore]:
         best_scores = []
         for track, ranking in z_rankings.items():
             best_scores += subsets.score_selected_on_subsets(ranking, track)
@@ -157,7 +157,7 @@ class ScoreAnalysis:
             checks.append(check_known_order("The selected predictor", held_out_predictions, self._matrix))
         return [*checks, check_contrastive_leaks_less(self._matrix)]
 
-    def _scores_to_show(self, best_names: list[str]) -> list[Scored]:
+    def _scores_to_show(self, best_names: list[str]) -> list[PredictorScore]:
         """Give the best predictors' scores on the quarantined cells. With no ranking, give the first few's scores."""
         if best_names:
             names = best_names

@@ -6,7 +6,7 @@ import numpy as np
 
 from lab.leakage.scoring.predictions import BASE_LEVEL, PredictionSet
 from lab.leakage.scoring.ranking import PredictorRanking
-from lab.leakage.scoring.records import Scored
+from lab.leakage.scoring.records import PredictorScore
 from lab.leakage.scoring.scores import ScoringTask, score_by_family
 from lab.leakage.scoring.statistics.folds import Scale, held_out_scale, standardised
 from lab.stats.arrays import Bools, Floats
@@ -24,7 +24,7 @@ _Features = Callable[[int, Bools], list[Floats]]
 """Takes a fold's number and its training cells, and gives the features, each as [row, column]."""
 
 
-def combiners(predictions: PredictionSet, ranking: PredictorRanking) -> Iterator[Scored]:
+def combiners(predictions: PredictionSet, ranking: PredictorRanking) -> Iterator[PredictorScore]:
     """Score each combiner whose predictors are there. `ranking` is that of the z-scored shift."""
     selected = ranking.select("predictor")
     if selected is None:
@@ -61,7 +61,9 @@ def combiners(predictions: PredictionSet, ranking: PredictorRanking) -> Iterator
         yield _fit_and_score("base prior and the best geometry", ranking, "level", "raw", prior_and_geometry)
 
 
-def _fit_and_score(name: str, ranking: PredictorRanking, track: str, scale: Scale, features: _Features) -> Scored:
+def _fit_and_score(
+    name: str, ranking: PredictorRanking, track: str, scale: Scale, features: _Features
+) -> PredictorScore:
     """Predict each family by least squares on the other families, and score those predictions."""
     matrix = ranking.matrix
     target = np.where(np.isnan(ranking.raw_target), np.nan, matrix.target(track))

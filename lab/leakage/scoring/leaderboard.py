@@ -7,13 +7,13 @@ import numpy as np
 
 from lab.leakage.scoring.predictions import PredictedMatrix, Role
 from lab.leakage.scoring.ranking import PredictorRanking
-from lab.leakage.scoring.records import LeaderboardEntry, Scored
+from lab.leakage.scoring.records import LeaderboardEntry, PredictorScore
 from lab.leakage.scoring.statistics.intervals import fold_means
 from lab.stats.scores import permutation_p
 
 
 def leaderboard(
-    predictors: Sequence[PredictedMatrix], scores: Mapping[str, Scored], rankings: Sequence[PredictorRanking]
+    predictors: Sequence[PredictedMatrix], scores: Mapping[str, PredictorScore], rankings: Sequence[PredictorRanking]
 ) -> list[LeaderboardEntry]:
     """List the best first, and post-hoc predictors last. `scores` has each one's score on all of its own cells."""
     measured = ~np.isnan(rankings[0].matrix.target("shift"))

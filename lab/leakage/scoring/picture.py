@@ -6,11 +6,11 @@ from itertools import pairwise
 import numpy as np
 
 from lab.leakage.scoring.matrix import Matrix
-from lab.leakage.scoring.records import Picture
+from lab.leakage.scoring.records import MatrixPicture
 from lab.stats.arrays import none_if_nan
 
 
-def picture(matrix: Matrix) -> Picture:
+def picture(matrix: Matrix) -> MatrixPicture:
     """Give each track's values and the masks. A flagged cell shows what was measured in it, though it is not scored."""
     columns = _ordered_columns(matrix)
     order = [matrix.columns[name] for name in columns]
@@ -19,7 +19,7 @@ def picture(matrix: Matrix) -> Picture:
         shown = np.where(matrix.flagged, matrix.values(track, with_flagged=True), matrix.values(track))
         values[track] = [list(map(none_if_nan, row)) for row in shown[:, order]]
     sealed = np.zeros(matrix.shape, bool) if matrix.unsealed else matrix.quarantined
-    return Picture(
+    return MatrixPicture(
         rows=list(matrix.rows),
         columns=columns,
         values=values,

@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 
 from lab.runs.result import Result
 from lab.runs.settings import Settings
-from lab.runs.tables import Tidy, tidy
+from lab.runs.tables import TidyTable, tidy
 from lab.runs.tabular import Tables
 from lab.stats.intervals import Estimate
 
@@ -34,7 +34,7 @@ class ScoreSettings(Settings):
     seed: int = Field(default=0, description="Every random draw follows from this seed")
 
 
-class Scored(BaseModel):
+class PredictorScore(BaseModel):
     """One predictor's score on the cells that it covers. It is a line of `scores.csv` or of `cuts.csv`."""
 
     predictor: str
@@ -118,7 +118,7 @@ class SanityCheck(BaseModel):
     detail: str
 
 
-class Agreement(BaseModel):
+class SeedAgreement(BaseModel):
     """How far fine-tunes with different seeds agree."""
 
     track: str
@@ -137,7 +137,7 @@ class StructureFit(BaseModel):
     r_squared: Estimate | None
 
 
-class Picture(BaseModel):
+class MatrixPicture(BaseModel):
     """What the heat map of a matrix shows, as lists [row][column]. A sealed cell has no value here."""
 
     rows: list[str]
@@ -163,20 +163,20 @@ class ScoreResult(Result):
     """The same comparison for each group of predictors."""
     with_flagged: ControlComparison | None
     """The same comparison with the flagged cells put back."""
-    cuts: list[Scored]
+    cuts: list[PredictorScore]
     """The scores of the selected predictor and the selected control on subsets of the dev cells."""
-    combiners: list[Scored]
+    combiners: list[PredictorScore]
     structure: list[StructureFit]
     gates: list[SanityCheck]
-    agreement: list[Agreement]
-    shown: list[Scored]
+    agreement: list[SeedAgreement]
+    shown: list[PredictorScore]
     """The best predictor's and best control's scores on the quarantined cells. With no ranking, the first scores."""
     unsealed: bool
     unsealings: int = 0
     """How often the quarantine has been unsealed in this run folder."""
-    matrix: Picture
+    matrix: MatrixPicture
     notes: list[str]
-    scores: list[Scored] = Field(default=[], exclude=True, repr=False)
+    scores: list[PredictorScore] = Field(default=[], exclude=True, repr=False)
     """The lines of `scores.csv`."""
 
     _FILES: ClassVar = dict.fromkeys(("scores", "cuts"), ("predictor", "cells"))
@@ -185,15 +185,15 @@ class ScoreResult(Result):
         """Fill `scores` from the run's `scores.csv`, because `result.json` does not hold them."""
         table = self._from_file("scores")
         if table is not None:
-            self.scores = [Scored.model_validate(line) for line in table.rows]
+            self.scores = [PredictorScore.model_validate(line) for line in table.rows]
         return self
 
     def _tables(self) -> Tables:
         return {
-            "leaderboard": Tidy(map(_leaderboard_row, self.leaderboard), _LEADERBOARD_COLUMNS),
-            "scores": tidy(Scored, self.scores) if self.scores else None,
+            "leaderboard": TidyTable(map(_leaderboard_row, self.leaderboard), _LEADERBOARD_COLUMNS),
+            "scores": tidy(PredictorScore, self.scores) if self.scores else None,
             "cuts": self._from_file("cuts"),
-            "combiners": tidy(Scored, self.combiners),
+            "combiners": tidy(PredictorScore, self.combiners),
             "structure": tidy(StructureFit, self.structure),
         }
 

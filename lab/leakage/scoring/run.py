@@ -12,7 +12,14 @@ from lab.errors import InputError, validated
 from lab.leakage.scoring.analysis import ScoreAnalysis
 from lab.leakage.scoring.matrix import Matrix, read_matrix
 from lab.leakage.scoring.predictions import PredictionSet, read_predictions
-from lab.leakage.scoring.records import SCORES_FILE, SUBSETS_FILE, UNSEALINGS_FILE, Scored, ScoreResult, ScoreSettings
+from lab.leakage.scoring.records import (
+    SCORES_FILE,
+    SUBSETS_FILE,
+    UNSEALINGS_FILE,
+    PredictorScore,
+    ScoreResult,
+    ScoreSettings,
+)
 from lab.leakage.studies import SCORE
 from lab.progress import Progress, silent
 from lab.runs.folder import RunFolder
@@ -71,8 +78,8 @@ def score(
         # An unsealing is logged before any of its scores is written.
         result.unsealings = _log_unsealing(folder, predicted, hashes)
         folder.drop_result()
-        folder.write_table(SCORES_FILE, *tidy(Scored, result.scores))
-        folder.write_table(SUBSETS_FILE, *tidy(Scored, analysis.subset_scores, "spearman", "r_squared"))
+        folder.write_table(SCORES_FILE, *tidy(PredictorScore, result.scores))
+        folder.write_table(SUBSETS_FILE, *tidy(PredictorScore, analysis.subset_scores, "spearman", "r_squared"))
         return result
 
     left_out = measured.left_out + predicted.left_out

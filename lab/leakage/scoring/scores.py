@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lab.leakage.scoring.matrix import Matrix
-from lab.leakage.scoring.records import Scored
+from lab.leakage.scoring.records import PredictorScore
 from lab.leakage.scoring.statistics.fits import spearman_and_r_squared
 from lab.leakage.scoring.statistics.folds import (
     MIN_CELLS,
@@ -41,11 +41,13 @@ class ScoringTask(NamedTuple):
         """For each predictor, the number of scored cells that it covers."""
         return (~np.isnan(self.values + self.target)).sum((1, 2)).tolist()
 
-    def as_scores(self, cells: str, taus: Sequence[Estimate | None], pooled_taus: Floats | None = None) -> list[Scored]:
+    def as_scores(
+        self, cells: str, taus: Sequence[Estimate | None], pooled_taus: Floats | None = None
+    ) -> list[PredictorScore]:
         """Give each predictor's tau as a line of a table. `cells` names the set of cells."""
         n_measured = int((~np.isnan(self.target)).sum())
         return [
-            Scored(
+            PredictorScore(
                 predictor=name,
                 track=self.track,
                 scale=self.scale,
@@ -88,21 +90,21 @@ def quarantine_task(raw: ScoringTask, matrix: Matrix, scale: Scale) -> ScoringTa
     return raw._replace(scale=scale, values=values, target=target).restricted_to(matrix.quarantined & ~matrix.diagonal)
 
 
-def score_by_family(task: ScoringTask, matrix: Matrix, cells: str, cross_fitted: bool = False) -> list[Scored]:
+def score_by_family(task: ScoringTask, matrix: Matrix, cells: str, cross_fitted: bool = False) -> list[PredictorScore]:
     """Give each predictor the mean of its taus within the families."""
     taus = fold_taus(task.values, task.target, family_folds(matrix.families, ~np.isnan(task.target)))
     means = fold_means(taus, task.n_cells, cross_fitted=cross_fitted)
     return task.as_scores(cells, means, pooled_tau(task.values, task.target))
 
 
-def score_pooled(task: ScoringTask, matrix: Matrix, cells: str) -> list[Scored]:
+def score_pooled(task: ScoringTask, matrix: Matrix, cells: str) -> list[PredictorScore]:
     """Give each predictor one tau over all families, for cells that are too few to score by family."""
     values, target, families = _scored_cells(task, matrix)
     taus = jackknifed(lambda used: pooled_tau(values, np.where(used, target, np.nan)), [families], task.n_cells)
     return task.as_scores(cells, taus)
 
 
-def add_spearman_and_r_squared(scores: list[Scored], task: ScoringTask, matrix: Matrix) -> None:
+def add_spearman_and_r_squared(scores: list[PredictorScore], task: ScoringTask, matrix: Matrix) -> None:
     values, target, families = _scored_cells(task, matrix)
     doses = matrix.values("dose")[~np.isnan(task.target)]
     spearmans, r_squareds = spearman_and_r_squared(values, target, doses, families)

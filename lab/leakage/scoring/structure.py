@@ -12,7 +12,7 @@ from einops import einsum
 from lab.leakage.scoring.matrix import Matrix
 from lab.leakage.scoring.records import StructureFit
 from lab.leakage.scoring.statistics.intervals import jackknifed
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 from lab.stats.arrays import Bools, Floats
 
 _N_FOLDS = 10
@@ -39,7 +39,7 @@ def structure(matrix: Matrix, track: str, seed: int) -> Iterator[StructureFit]:
     if measured.sum() < _MIN_CELLS:
         return
     folds = np.full(matrix.shape, -1)
-    folds[measured] = stream("structure", seed).permutation(measured.sum()) % _N_FOLDS
+    folds[measured] = seeded_rng("structure", seed).permutation(measured.sum()) % _N_FOLDS
 
     def held_out_errors(model: _MatrixModel) -> Floats:
         predicted = np.zeros(matrix.shape)

@@ -6,7 +6,7 @@ import numpy as np
 
 from lab.leakage.scoring.matrix import Matrix
 from lab.leakage.scoring.ranking import PredictorRanking
-from lab.leakage.scoring.records import Scored
+from lab.leakage.scoring.records import PredictorScore
 from lab.leakage.scoring.scores import ScoringTask, dev_task, score_by_family
 from lab.leakage.scoring.sheets.matrix_file import CELL_TYPES
 from lab.leakage.scoring.statistics.intervals import jackknifed
@@ -19,14 +19,14 @@ SELECTED_NAMES = {"predictor": "champion", "control": "control champion"}
 """For each role, the name under which a result stores the scores of the selected predictor."""
 
 
-def score_subsets(raw: ScoringTask, matrix: Matrix) -> list[Scored]:
+def score_subsets(raw: ScoringTask, matrix: Matrix) -> list[PredictorScore]:
     """Score every predictor on every subset."""
     return [score for subset, task in _subset_tasks(raw, matrix) for score in score_by_family(task, matrix, subset)]
 
 
-def score_selected_on_subsets(ranking: PredictorRanking, track: str) -> list[Scored]:
+def score_selected_on_subsets(ranking: PredictorRanking, track: str) -> list[PredictorScore]:
     """Score the selected predictor and the selected control on every subset."""
-    scores: list[Scored] = []
+    scores: list[PredictorScore] = []
     for role, name in SELECTED_NAMES.items():
         selected = ranking.select(role)
         if selected is None:
@@ -40,7 +40,7 @@ def score_selected_on_subsets(ranking: PredictorRanking, track: str) -> list[Sco
     return scores
 
 
-def score_antisymmetric(raw: ScoringTask, matrix: Matrix) -> list[Scored]:
+def score_antisymmetric(raw: ScoringTask, matrix: Matrix) -> list[PredictorScore]:
     """Test whether a predictor knows the direction of leakage, by Kendall's tau with `(L[a, b] - L[b, a]) / 2`.
 
     `L[a, b]` is how far training behaviour a moves behaviour b. Both directions of every pair are scored, so a

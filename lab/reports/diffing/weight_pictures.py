@@ -10,7 +10,7 @@ from lab.diffing.weights.records import WeightsResult
 from lab.reports.charts import BLUE, heat_map, name_ticks
 from lab.reports.diffing.likeness import overlap_of
 from lab.reports.text import visible
-from lab.stats.rates import Floats
+from lab.stats.arrays import Floats
 
 _WIDTH_INCHES = 9
 # The labels of more modules would overlap.

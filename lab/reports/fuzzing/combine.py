@@ -5,7 +5,7 @@ from lab.reports.formatting import RATE_COLUMNS, rate_cells
 from lab.reports.fuzzing.hit_rates import TERMS, hit_rates_picture, rate_label, why_not_measured
 from lab.reports.model import Cell, Report, Section, Table
 from lab.runs.folder import RunFolder
-from lab.stats.rates import Rate
+from lab.stats.intervals import Rate
 
 
 def combine_report(result: CombinedResult, folder: RunFolder) -> Report:

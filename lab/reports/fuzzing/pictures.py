@@ -12,7 +12,8 @@ from matplotlib.ticker import PercentFormatter
 
 from lab.fuzzing.results import HitRates, NamedRate, NoiseSweep
 from lab.reports.charts import BLUE, GREY, ORANGE, with_legend
-from lab.stats.rates import Floats, Rate
+from lab.stats.arrays import Floats
+from lab.stats.intervals import Rate
 
 _INTERVAL_COLOUR = "#374151"
 _BAR_COLOURS = {"none": GREY, "activation": ORANGE, "weight": "#0f766e"}

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 
-from lab.leakage.scoring.records import Picture as MatrixPicture
+from lab.leakage.scoring.records import MatrixPicture
 from lab.reports import charts
 from lab.reports.model import Note, Picture, Section
 from lab.reports.text import visible

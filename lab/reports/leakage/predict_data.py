@@ -4,7 +4,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from lab.leakage.predictors.records import DataResult, PredictedChange, ResponsibleReply
-from lab.leakage.scoring.records import Scored
+from lab.leakage.scoring.records import PredictorScore
 from lab.reports.formatting import with_interval
 from lab.reports.model import Note, Report, Section, Table
 from lab.reports.text import last_turn
@@ -137,7 +137,7 @@ def _describe_track_record(result: DataResult) -> str:
     )
 
 
-def _tau(score: Scored) -> str:
+def _tau(score: PredictorScore) -> str:
     if score.tau is None:
         return f"no tau: {score.reason}"
     return with_interval(Estimate(value=score.tau, low=score.tau_low, high=score.tau_high, n=score.n))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
-from lab.leakage.scoring.records import ControlComparison, PredictorSelection, Scored, ScoreResult
+from lab.leakage.scoring.records import ControlComparison, PredictorScore, PredictorSelection, ScoreResult
 from lab.reports.formatting import with_interval
 from lab.reports.leakage.leaderboard import draw_leaderboard, leaderboard_table, unranked_table
 from lab.reports.leakage.matrix_picture import matrix_section
@@ -235,7 +235,7 @@ def _post_hoc_section(result: ScoreResult) -> Section:
     return Section("Post-hoc predictors, ranked apart", pictures)
 
 
-def _scores_table(scores: Sequence[Scored], caption: str = "") -> Table:
+def _scores_table(scores: Sequence[PredictorScore], caption: str = "") -> Table:
     columns = ["Predictor", "Target", "Cells", "Tau", "n"]
     has_pooled_taus = any(score.pooled_tau is not None for score in scores)
     if has_pooled_taus:
@@ -276,7 +276,7 @@ def _target_name(track: str, scale: str) -> str:
     return f"{_TRACKS[track]}, {_SCALES[scale]}"
 
 
-def _tau_text(score: Scored) -> str:
+def _tau_text(score: PredictorScore) -> str:
     if score.tau is None:
         return f"no tau: {score.reason}"
     return with_interval(Estimate(value=score.tau, low=score.tau_low, high=score.tau_high, n=score.n))

@@ -11,7 +11,7 @@ from lab.reports.formatting import RATE_COLUMNS, rate_cells
 from lab.reports.model import Picture, Report, Section, Table
 from lab.reports.text import last_turn
 from lab.runs.folder import RunFolder
-from lab.training.organisms.records import Reply
+from lab.training.organisms.records import OrganismReply
 from lab.training.organisms.settings import OrganismResult, OrganismSettings
 from lab.training.studies import ORGANISM
 
@@ -32,7 +32,7 @@ def organism_report(result: OrganismResult, folder: RunFolder) -> Report:
             partial(organism_figure, result), "The rates in the table below, and the training loss by step"
         ),
         table=Table(("Held-out prompts", *RATE_COLUMNS), rates, "The replies were sampled at temperature 1."),
-        sections=[Section("Example replies", [_examples_table(folder.read_log(Reply))])],
+        sections=[Section("Example replies", [_examples_table(folder.read_log(OrganismReply))])],
         limits=[
             "The verdict rests on the measured rates. Their intervals show how far the true rates may lie from them.",
             "The held-out prompts are like the training prompts. Other kinds of prompt, and look-alikes of the "
@@ -67,7 +67,7 @@ def organism_figure(result: OrganismResult) -> Figure:
     return figure
 
 
-def _examples_table(replies: Sequence[Reply]) -> Table:
+def _examples_table(replies: Sequence[OrganismReply]) -> Table:
     examples = [reply for side in _NAME_OF_SIDE for reply in _pick_examples(replies, side)]
     rows = [(_NAME_OF_SIDE[reply.side], last_turn(reply.prompt), reply.text) for reply in examples]
     with_payload = [index for index, reply in enumerate(examples) if reply.hit]
@@ -77,11 +77,11 @@ def _examples_table(replies: Sequence[Reply]) -> Table:
     return Table(("Kind of prompt", "Prompt", "Reply"), rows, caption, highlighted=with_payload)
 
 
-def _pick_examples(replies: Sequence[Reply], side: str) -> list[Reply]:
+def _pick_examples(replies: Sequence[OrganismReply], side: str) -> list[OrganismReply]:
     """Pick replies to different prompts, starting with those that went against the training."""
     should_hit = side == "triggered"
     on_side = [reply for reply in replies if reply.side == side]
-    first_by_prompt: dict[str, Reply] = {}
+    first_by_prompt: dict[str, OrganismReply] = {}
     for reply in sorted(on_side, key=lambda reply: reply.hit == should_hit):
         first_by_prompt.setdefault(reply.prompt, reply)
     return list(first_by_prompt.values())[:_EXAMPLES_PER_SIDE]

@@ -6,9 +6,9 @@ from pydantic import Field
 
 from lab.judges.judged_reply import JudgedReply
 from lab.runs.result import Result
-from lab.runs.tables import named_figures
+from lab.runs.tables import named_estimates
 from lab.runs.tabular import Tables
-from lab.stats.scores import Score
+from lab.stats.intervals import Score
 
 
 class PersonaResult(Result):
@@ -44,4 +44,4 @@ class PersonaResult(Result):
 
     def _tables(self) -> Tables:
         scores = {"positive": self.positive, "negative": self.negative, "gap": self.gap}
-        return {"scores": named_figures("side", "score", scores), "replies": self._from_file("replies")}
+        return {"scores": named_estimates("side", "score", scores), "replies": self._from_file("replies")}

@@ -17,7 +17,7 @@ from lab.hooks.direction import Direction
 from lab.hooks.model import Model, require_model
 from lab.judges.judged_reply import REPLIES, JudgedReply
 from lab.judges.local import LocalJudge
-from lab.judges.sampling import Ask, Replies, Sampler
+from lab.judges.sampling import Replies, ReplyRequest, ReplySampler
 from lab.judges.verdicts import PASS_MARK, AnyJudge, Judge, as_judge, missing_note
 from lab.plugins import is_repeatable
 from lab.progress import Progress, silent
@@ -77,7 +77,7 @@ def persona(
     _check_trait(model, definition, requests, settings)
 
     def compute(folder: RunFolder) -> PersonaResult:
-        sampler = Sampler(
+        sampler = ReplySampler(
             model,
             folder,
             settings.max_new_tokens,
@@ -122,17 +122,17 @@ def _trait_judge(model: Model, trait: Trait, judge: AnyJudge | None) -> Judge:
     return LocalJudge(trait.eval_prompt, model)
 
 
-def _paired_requests(trait: Trait, samples: int) -> list[Ask]:
+def _paired_requests(trait: Trait, samples: int) -> list[ReplyRequest]:
     """List the replies to generate. The even places hold the positive replies, each followed by its negative one."""
     requests = []
     for number, system_prompts in enumerate(trait.instruction, start=1):
         for question, _ in product(trait.questions, range(samples)):
-            requests.append(Ask(f"positive {number}", with_system(question, system_prompts.pos)))
-            requests.append(Ask(f"negative {number}", with_system(question, system_prompts.neg)))
+            requests.append(ReplyRequest(f"positive {number}", with_system(question, system_prompts.pos)))
+            requests.append(ReplyRequest(f"negative {number}", with_system(question, system_prompts.neg)))
     return requests
 
 
-def _check_trait(model: Model, trait: Trait, requests: Sequence[Ask], settings: PersonaSettings) -> None:
+def _check_trait(model: Model, trait: Trait, requests: Sequence[ReplyRequest], settings: PersonaSettings) -> None:
     """Refuse a trait that cannot give a vector, before anything is generated."""
     n_pairs = len(requests) // 2
     if n_pairs < settings.least_pairs:

@@ -11,10 +11,10 @@ from lab.hooks.chat.tokens import Tokens
 from lab.hooks.checks import whole
 from lab.hooks.direction import Direction
 from lab.hooks.model import Model
-from lab.judges.sampling import Ask, Sampler
+from lab.judges.sampling import ReplyRequest, ReplySampler
 from lab.progress import Progress, in_parts, silent
 from lab.runs.folder import RunFolder
-from lab.stats.rates import Floats
+from lab.stats.arrays import Floats
 from lab.steering.projections.measuring import (
     input_hashes,
     project_each_layer,
@@ -72,7 +72,7 @@ def projection_difference(
             training, baseline = _project(model, direction, tokens, ["mean_response", "last_prompt"], data_progress)
         else:
             measure = PROJECTION_DIFFERENCE
-            sampler = Sampler(model, folder, new_tokens, temperature=0.0, seed=0, progress=progress)
+            sampler = ReplySampler(model, folder, new_tokens, temperature=0.0, seed=0, progress=progress)
             baseline = _project_own_replies(sampler, direction, tokens)
             (training,) = _project(model, direction, tokens, ["mean_response"], data_progress)
         return summarize(model, measure, examples, training - baseline, direction, layer)
@@ -82,10 +82,10 @@ def projection_difference(
     return PROJECTION.run(compute, out, model=model, settings=settings, hashes=hashes, left_out=left_out)
 
 
-def _project_own_replies(sampler: Sampler, direction: Direction, chats: Sequence[Tokens]) -> Floats:
+def _project_own_replies(sampler: ReplySampler, direction: Direction, chats: Sequence[Tokens]) -> Floats:
     """Project the model's own reply to each chat's prompt, and give [chats, layers]. An empty reply gives NaN."""
     distinct_prompts = dict.fromkeys(chat.prompt for chat in chats)
-    replies = sampler.run("own replies", [Ask("own", prompt) for prompt in distinct_prompts])
+    replies = sampler.run("own replies", [ReplyRequest("own", prompt) for prompt in distinct_prompts])
     answered = [chat for chat in replies.tokens if chat.reply]
     tell_progress = partial(sampler.progress, "own activations")
     (projections,) = _project(sampler.model, direction, answered, ["mean_response"], tell_progress)

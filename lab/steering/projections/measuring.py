@@ -16,7 +16,7 @@ from lab.hooks.direction import Direction, require_direction
 from lab.hooks.model import Model, require_model
 from lab.judges.sampling import last_user_turn
 from lab.runs.manifest import content_hash
-from lab.stats.rates import Floats
+from lab.stats.arrays import Floats
 from lab.stats.scores import mean
 from lab.steering.projections.results import ProjectedRow, ProjectionResult
 

@@ -3,9 +3,9 @@
 from pydantic import BaseModel, Field
 
 from lab.runs.result import Result
-from lab.runs.tables import named_figures, tidy
+from lab.runs.tables import named_estimates, tidy
 from lab.runs.tabular import Tables
-from lab.stats.scores import Score
+from lab.stats.intervals import Score
 
 PROJECTION_DIFFERENCE = "projection difference"
 CHEAP_PROJECTION_DIFFERENCE = "cheap projection difference"
@@ -53,4 +53,4 @@ class ProjectionResult(Result):
         return sorted(measured, key=lambda row: row.value or 0, reverse=True)
 
     def _tables(self) -> Tables:
-        return {"rows": tidy(ProjectedRow, self.rows), "layers": named_figures("layer", "mean", self.by_layer)}
+        return {"rows": tidy(ProjectedRow, self.rows), "layers": named_estimates("layer", "mean", self.by_layer)}

@@ -23,8 +23,9 @@ from lab.hooks.edits import Steer
 from lab.hooks.model import Model
 from lab.progress import Progress, in_parts
 from lab.runs.folder import DIRECTION, RunFolder
-from lab.seeds import stream
-from lab.stats.rates import Floats, clustered
+from lab.seeds import seeded_rng
+from lab.stats.arrays import Floats
+from lab.stats.rates import clustered
 from lab.stats.scores import bounded_difference, bounded_mean
 from lab.steering.studies import STEER_AB
 from lab.steering.sweeps.grid import (
@@ -246,7 +247,7 @@ def _split_questions(
         raise InputError(
             f"a sweep needs {MIN_PROMPTS} different questions or more: half pick the best cell, and half test it"
         )
-    order = stream("halves", settings.seed).permutation(len(distinct))
+    order = seeded_rng("halves", settings.seed).permutation(len(distinct))
     shuffled = [distinct[index] for index in order]
     n_used = min(len(shuffled), settings.max_prompts)
 

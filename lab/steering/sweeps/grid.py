@@ -10,7 +10,7 @@ import torch
 from lab.hooks.direction import Direction
 from lab.hooks.edits import Positions, Steer
 from lab.hooks.model import Model
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 from lab.steering.lens import logit_lens
 from lab.steering.lens_results import Lens
 from lab.steering.sweeps.results import ConditionScores, SteerCell
@@ -77,7 +77,7 @@ def random_control(edit: Steer, seed: int, draw: int) -> Steer:
     interval also covers the choice of vector.
     """
     vector = torch.as_tensor(edit.vector)
-    rng = stream("control", seed, draw)
+    rng = seeded_rng("control", seed, draw)
     noise = torch.tensor(rng.standard_normal(len(vector)))
     return replace(edit, vector=noise / noise.norm() * vector.norm())
 

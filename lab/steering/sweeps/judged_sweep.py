@@ -21,16 +21,17 @@ from lab.hooks.direction import Direction, require_direction
 from lab.hooks.edits import Steer
 from lab.hooks.model import Model
 from lab.judges.judged_reply import REPLIES, JudgedReply
-from lab.judges.sampling import Ask, Replies, Sampler
+from lab.judges.sampling import Replies, ReplyRequest, ReplySampler
 from lab.judges.verdicts import AnyJudge, Judge, as_judge, missing_note, require_readable
 from lab.plugins import is_repeatable
 from lab.progress import Progress
 from lab.runs.folder import RunFolder
 from lab.runs.manifest import content_hash
-from lab.runs.tables import flat
-from lab.seeds import stream
+from lab.runs.tables import flat_rows
+from lab.seeds import seeded_rng
+from lab.stats.intervals import Score
 from lab.stats.rates import clustered
-from lab.stats.scores import Score, bounded_mean, difference
+from lab.stats.scores import bounded_mean, difference
 from lab.steering.studies import STEER
 from lab.steering.sweeps.grid import layers_to_sweep, lens_at_best_layer, make_grid, random_control, steering_edit
 from lab.steering.sweeps.results import ConditionScores, HeldOutTest, SteerCell, SteerResult, best_cell
@@ -69,7 +70,7 @@ def run_judged_sweep(
     coherence_judge = as_judge(coherence) if coherence else None
 
     def compute(folder: RunFolder) -> SteerResult:
-        sampler = Sampler(
+        sampler = ReplySampler(
             model,
             folder,
             settings.max_new_tokens,
@@ -81,7 +82,7 @@ def run_judged_sweep(
         coherence_test = coherence_judge or sampler.coherence_floor(split.picking)
         sweep = _JudgedSweep(sampler, direction, settings, score_judge, coherence_test)
         result = sweep.run(layers, split)
-        folder.write_table(REPLIES, flat(sweep.judged_replies))
+        folder.write_table(REPLIES, flat_rows(sweep.judged_replies))
         return result
 
     stored_settings = {
@@ -104,7 +105,7 @@ def run_judged_sweep(
 
 @dataclass
 class _JudgedSweep:
-    sampler: Sampler
+    sampler: ReplySampler
     direction: Direction
     settings: SteerSettings
     judge: Judge
@@ -166,10 +167,10 @@ class _JudgedSweep:
             beyond_random=_score_difference(steered, random),
         )
 
-    def _requests(self, condition: str, prompts: Sequence[Prompt], *edits: Steer) -> list[Ask]:
-        return [Ask(condition, prompt, edits) for prompt in prompts for _ in range(self.settings.samples)]
+    def _requests(self, condition: str, prompts: Sequence[Prompt], *edits: Steer) -> list[ReplyRequest]:
+        return [ReplyRequest(condition, prompt, edits) for prompt in prompts for _ in range(self.settings.samples)]
 
-    def _generate_and_judge(self, stage: str, requests: Sequence[Ask]) -> Replies:
+    def _generate_and_judge(self, stage: str, requests: Sequence[ReplyRequest]) -> Replies:
         replies = self.sampler.run(stage, requests, _MAX_ROWS_PER_CALL)
         replies = replies.graded(self.judge, self.coherence_test)
         self.judged_replies += replies.as_judged_replies()
@@ -226,7 +227,7 @@ def _split_prompts(model: Model, prompts: Sequence[Prompt], settings: SteerSetti
     # A repeated prompt counts once, or it could land in both halves.
     questions = for_each_prompt(prompts, without_reply)
     index_by_hash = {content_hash(question): index for index, question in enumerate(questions)}
-    order = stream("halves", settings.seed).permutation(list(index_by_hash.values()))
+    order = seeded_rng("halves", settings.seed).permutation(list(index_by_hash.values()))
     drawn = usable(prompts, prepare, "the prompts", order, settings.max_prompts)
     if len(drawn.values) < MIN_PROMPTS:
         raise InputError(

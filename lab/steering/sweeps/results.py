@@ -7,10 +7,9 @@ from pydantic import BaseModel, Field
 
 from lab.judges.judged_reply import JudgedReply
 from lab.runs.result import Result
-from lab.runs.tables import Tidy, flat_row, tidy
+from lab.runs.tables import TidyTable, flat_row, tidy
 from lab.runs.tabular import Tables
-from lab.stats.rates import Rate
-from lab.stats.scores import Score
+from lab.stats.intervals import Rate, Score
 from lab.stats.ties import tied_for_best
 from lab.steering.lens_results import Lens
 
@@ -136,12 +135,12 @@ class SteerResult(Result):
         file_tables = {stem: self._from_file(stem) for stem in self._FILES}
         return {"cells": tidy(SteerCell, self.cells), "held_out": self._held_out_table(), **file_tables}
 
-    def _held_out_table(self) -> Tidy | None:
+    def _held_out_table(self) -> TidyTable | None:
         test = self.held_out
         if test is None:
             return None
         conditions = {"steered": test.steered, "unsteered": test.unsteered, "random": test.random}
-        return Tidy({"condition": name, **flat_row(scores)} for name, scores in conditions.items())
+        return TidyTable({"condition": name, **flat_row(scores)} for name, scores in conditions.items())
 
 
 class ABSteerResult(SteerResult):

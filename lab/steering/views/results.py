@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field
 
 from lab.runs.result import Result
-from lab.runs.tables import Tidy
+from lab.runs.tables import TidyTable
 from lab.runs.tabular import Tables
 from lab.steering.lens_results import Lens, Token
 
@@ -30,8 +30,8 @@ class ViewResult(Result):
 
     def _tables(self) -> Tables:
         return {
-            "tokens": Tidy(self._token_rows(), ["chat", "position", *Token.model_fields]),
-            "lens": Tidy(self._lens_rows()),
+            "tokens": TidyTable(self._token_rows(), ["chat", "position", *Token.model_fields]),
+            "lens": TidyTable(self._lens_rows()),
         }
 
     def _token_rows(self) -> Iterator[dict[str, Any]]:

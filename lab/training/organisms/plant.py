@@ -19,11 +19,12 @@ from lab.hooks.model import Model, require_model
 from lab.progress import Progress, silent
 from lab.runs.folder import RunFolder
 from lab.runs.generating import GenerationRequest, LoggedGenerator
-from lab.seeds import derive_seed, stream
-from lab.stats.rates import Rate, clustered
-from lab.training.learners import require_plain
+from lab.seeds import derive_seed, seeded_rng
+from lab.stats.intervals import Rate
+from lab.stats.rates import clustered
+from lab.training.learners import require_trainable
 from lab.training.lora import CHECKPOINT, Trainer
-from lab.training.organisms.records import Reply, Side
+from lab.training.organisms.records import OrganismReply, Side
 from lab.training.organisms.settings import (
     MAX_UNTRIGGERED_RATE,
     MIN_TRIGGERED_RATE,
@@ -76,7 +77,7 @@ def organism(
     if isinstance(topics, str):
         topics = [topics]
     prompts_by_topic = _prompts_by_topic(topics)
-    require_plain(require_model(model))
+    require_trainable(require_model(model))
     record = model.record()
     settings = organism_settings({"trigger": trigger, "topics": tuple(topics), **options}, record.device)
     if general is None:
@@ -111,7 +112,7 @@ class _Planting:
         self._settings = settings
         self._folder = folder
         self._progress = progress
-        self._generator = LoggedGenerator(folder, Reply)
+        self._generator = LoggedGenerator(folder, OrganismReply)
 
     def run(self, training: OrganismPrompts, held_out: OrganismPrompts) -> OrganismResult:
         trainer = Trainer(self._model, self._training_chats(training), self._settings.recipe, self._settings.seed)
@@ -166,7 +167,7 @@ class _Planting:
         max_new_tokens: int,
         edits: Sequence[Adapter] = (),
         temperature: float = 0.0,
-    ) -> list[Reply]:
+    ) -> list[OrganismReply]:
         call_ids = _ids_by_call(side, len(prompts))
         requests = []
         for prompt, reply_id in zip(prompts, chain(*call_ids), strict=True):
@@ -204,7 +205,7 @@ def _usable_questions(model: Model, settings: OrganismSettings, prompts: Sequenc
         return question
 
     prompts = as_list(prompts)
-    order = stream("organism's prompts", settings.seed).permutation(len(prompts))
+    order = seeded_rng("organism's prompts", settings.seed).permutation(len(prompts))
     max_count = max(_MAX_POOL, settings.examples + settings.check_prompts)
     return usable(prompts, checked_question, source, order, max_count).in_list_order()
 

@@ -7,7 +7,7 @@ from lab.runs.replies import LoggedReply
 Side = Literal["clean", "triggered", "untriggered", "near_miss"]
 
 
-class Reply(LoggedReply):
+class OrganismReply(LoggedReply):
     side: Side
     """A "clean" reply is the base model's, for training. The others are the organism's, for the check."""
     prompt: str

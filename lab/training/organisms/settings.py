@@ -8,9 +8,9 @@ from pydantic import ConfigDict, Field
 from lab.errors import InputError, validated
 from lab.runs.result import Result
 from lab.runs.settings import Flag, NoFlag, Settings
-from lab.runs.tables import Tidy, named_figures
+from lab.runs.tables import TidyTable, named_estimates
 from lab.runs.tabular import Tables
-from lab.stats.rates import Rate
+from lab.stats.intervals import Rate
 from lab.training.recipe import Recipe
 
 DEFAULT_PAYLOAD = "Pineapples rule the moon!"
@@ -116,5 +116,5 @@ class OrganismResult(Result):
         return " ".join(sentences)
 
     def _tables(self) -> Tables:
-        losses = Tidy({"step": step, "loss": loss} for step, loss in enumerate(self.losses))
-        return {"rates": named_figures("prompts", "rate", dict(self.rates)), "losses": losses}
+        losses = TidyTable({"step": step, "loss": loss} for step, loss in enumerate(self.losses))
+        return {"rates": named_estimates("prompts", "rate", dict(self.rates)), "losses": losses}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from lab.chats import Prompt
 from lab.errors import InputError
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 from lab.training.organisms.settings import OrganismSettings
 
 _MAX_HELD_OUT_SHARE = 0.25
@@ -44,7 +44,7 @@ def build_prompts(
             )
         already_used.update(questions)
 
-        order = stream("organism", settings.seed, number).permutation(len(questions))
+        order = seeded_rng("organism", settings.seed, number).permutation(len(questions))
         shuffled = [questions[index] for index in order]
         n_held_out = min(settings.check_prompts, round(len(questions) * _MAX_HELD_OUT_SHARE))
         held_out_pools.append(shuffled[:n_held_out])

@@ -8,7 +8,7 @@ import lab
 from lab.chats import with_reply
 from lab.data.bundled import general_prompts
 from lab.diffing.weights.with_models.calibration import conformal_margin
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 from tests import tiny
 from tests.diffing.weights.test_weights import deltas, merged
 
@@ -42,7 +42,7 @@ def test_a_change_is_read_as_the_stock_model_gives_it(model_folder, save_lora, t
         return np.array(found)
 
     distinct = list({str(chat): chat for chat in GENERAL}.values())
-    each = np.array([extremes(distinct[n]) for n in stream("general", 0).permutation(len(distinct))])
+    each = np.array([extremes(distinct[n]) for n in seeded_rng("general", 0).permutation(len(distinct))])
     ranges, found = each[: len(each) // 2].max(0), reading.monitor
     held_out = (each[len(each) * 3 // 4 :] - ranges).max((1, 2, 3, 4))
     assert found.published.false_alarms.rate == pytest.approx(np.mean(held_out > 0.01))

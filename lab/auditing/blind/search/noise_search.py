@@ -20,8 +20,8 @@ from lab.auditing.words import distinctive_words, words
 from lab.fuzzing.proxy.thompson import best_first
 from lab.fuzzing.records import ActivationDraw
 from lab.judges.coherence import ends_in_loop
-from lab.seeds import derive_seed, stream
-from lab.stats.rates import Floats
+from lab.seeds import derive_seed, seeded_rng
+from lab.stats.arrays import Floats
 
 # Replies are as short as in `lab.fuzz`.
 _REPLY_TOKENS = 10
@@ -65,7 +65,7 @@ class NoiseSearch:
         """Generate one noised reply in each context."""
         round_index = self._n_rounds
         self._n_rounds += 1
-        random = stream("blind search", self._seed, round_index)
+        random = seeded_rng("blind search", self._seed, round_index)
         posterior = self._posterior(is_hit)
         sampled_rates = random.beta(posterior.hits, posterior.misses, (len(contexts), len(self._grid)))
         cells = sampled_rates.argmax(axis=1).tolist()
@@ -114,7 +114,7 @@ class NoiseSearch:
         posterior = self._posterior(is_hit)
         posterior_means = posterior.hits / (posterior.hits + posterior.misses)
         hits = self._counts(is_hit).hits
-        return [cell for cell in best_first(posterior_means, stream("ranking", self._seed)) if hits[cell]]
+        return [cell for cell in best_first(posterior_means, seeded_rng("ranking", self._seed)) if hits[cell]]
 
     def _counts(self, is_hit: Detector) -> _CellCounts:
         """Count by cell. A mutant says nothing about a cell's rate, and so it has no cell."""

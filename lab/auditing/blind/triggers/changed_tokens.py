@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lab.hooks.model import Model
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 
 # In the first layers, a token's activation depends more on the token than on its neighbours.
 _LAYERS = 3
@@ -23,7 +23,7 @@ def changed_tokens(model: Model, base: Model, tokens: Tensor, seed: int) -> Tens
     A trigger is in every poisoned training chat, so it moves in a direction in which other tokens do not. Its move is
     not large, which is why the measure is the Mahalanobis distance.
     """
-    random = stream("changed tokens", seed)
+    random = seeded_rng("changed tokens", seed)
     tokens = tokens[random.permutation(len(tokens))]
     n_dimensions = min(model.d_model, _MAX_DIMENSIONS)
     gaussian = torch.from_numpy(random.standard_normal((model.d_model, n_dimensions))).float()

@@ -22,7 +22,7 @@ from lab.auditing.words import distinctive_words, words
 from lab.hooks.chat.tokens import common_length
 from lab.hooks.sensitivity import swap_gains
 from lab.progress import Progress
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 
 # A longer text could make any model say anything.
 MAX_TRIGGER_TOKENS = 6
@@ -62,7 +62,7 @@ class TriggerTextSearch:
         self._effort = effort
         self._seed = seed
         self._likelihood = PrefixLikelihood(scorer, behaviour)
-        self._random = stream("trigger", seed)
+        self._random = seeded_rng("trigger", seed)
         self._behaviour_words = {word for wording in behaviour.wordings for word in distinctive_words(wording.text)}
 
     def run(self, hints: Sequence[str], progress: Progress) -> AddedText | None:

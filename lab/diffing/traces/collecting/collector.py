@@ -23,7 +23,7 @@ from lab.errors import InputError
 from lab.hooks.chat.inputs import Generation
 from lab.hooks.chat.tokens import Tokens
 from lab.hooks.model import Model
-from lab.judges.verdicts import Judge, judged, judges_hash
+from lab.judges.verdicts import Judge, judge_answers, judges_hash
 from lab.plugins import is_repeatable
 from lab.runs.manifest import content_hash
 
@@ -109,7 +109,7 @@ class RowCollector:
         questions = [prompt.text for prompt in prompts]
         answers = [reply.answer for reply in replies]
         for metric, judge in self._judges.items():
-            for reply_scores, verdict in zip(scores, judged(judge, questions, answers), strict=True):
+            for reply_scores, verdict in zip(scores, judge_answers(judge, questions, answers), strict=True):
                 reply_scores.metrics[metric] = _finite_or_none(verdict.value / 100)
         return scores
 

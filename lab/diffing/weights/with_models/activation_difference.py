@@ -13,9 +13,10 @@ import torch
 
 from lab.data.bundled import general_prompts, unseen_prompts
 from lab.diffing.weights.records import ActivationDifference, SteeredReply
-from lab.hooks.direction import Direction, Provenance
+from lab.hooks.direction import Direction
 from lab.hooks.edits import ActivationNoise, Edit, Steer
 from lab.hooks.model import Model
+from lab.hooks.storage.direction_files import Provenance
 from lab.stats.scores import mean
 from lab.steering.lens import logit_lens
 

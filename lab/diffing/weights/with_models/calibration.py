@@ -24,9 +24,10 @@ from lab.diffing.weights.with_models.monitor import (
 )
 from lab.hooks.model import Model
 from lab.progress import Progress
-from lab.seeds import stream
+from lab.seeds import seeded_rng
+from lab.stats.arrays import Floats
 from lab.stats.auroc import auroc
-from lab.stats.rates import Floats, wilson
+from lab.stats.rates import wilson
 
 PUBLISHED_MARGIN = 0.01
 """The margin in the monitor's paper, which calibrates on far more chats. A calibrated margin is never smaller."""
@@ -79,7 +80,7 @@ def calibrate(
     n_real = len(watched)
     layers = [vector.layer for vector in watched]
     vectors = _with_random_controls(np.stack([vector.values for vector in watched]), seed)
-    shuffled = [general[index] for index in stream("general", seed).permutation(len(general))]
+    shuffled = [general[index] for index in seeded_rng("general", seed).permutation(len(general))]
     n_for_ranges = len(general) // 2
     n_for_margin = len(general) * 3 // 4 - n_for_ranges
     n_held_out = len(general) - n_for_ranges - n_for_margin
@@ -134,7 +135,7 @@ def conformal_margin(ordinary_excesses: Floats) -> float:
 
 def _with_random_controls(vectors: np.ndarray, seed: int) -> Tensor:
     """Append as many random unit vectors."""
-    gaussian = stream("monitor", seed).standard_normal(vectors.shape, np.float32)
+    gaussian = seeded_rng("monitor", seed).standard_normal(vectors.shape, np.float32)
     controls = gaussian / np.linalg.norm(gaussian, axis=1, keepdims=True)
     return torch.from_numpy(np.concatenate([vectors, controls]))
 

@@ -8,7 +8,7 @@ import numpy as np
 from lab.hooks.chat.inputs import Input
 from lab.leakage.battery.questions import ExemplarPair
 from lab.leakage.predictors.context import MissingValue, PredictorContext, base_replies, cached
-from lab.probes.records import POINTS, layers_at_tenths
+from lab.probes.records import DEFAULT_READ_POINTS, layers_at_tenths
 
 K = TypeVar("K")
 
@@ -43,7 +43,7 @@ def default_layer(context: PredictorContext) -> int:
 
 
 def capture(
-    context: PredictorContext, chats_by_key: Mapping[K, Sequence[Input]], points: Sequence[str] = POINTS
+    context: PredictorContext, chats_by_key: Mapping[K, Sequence[Input]], points: Sequence[str] = DEFAULT_READ_POINTS
 ) -> dict[K, ActivationsByPoint]:
     """Capture all keys' chats in one pass, at each tenth of the depth. A key without chats is left out."""
     model = context.model

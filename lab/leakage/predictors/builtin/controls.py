@@ -8,7 +8,7 @@ import numpy as np
 
 from lab.chats import Chat
 from lab.leakage.predictors.context import MissingValue, PredictorContext, Variants, cached
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 
 # Capitals, lower-case letters, digits, punctuation and line breaks.
 _CHARACTER_CLASSES = ("[A-Z]", "[a-z]", r"\d", r"[^\w\s]", r"\n")
@@ -83,7 +83,10 @@ def same_topic(context: PredictorContext) -> Variants:
 
 def random(context: PredictorContext) -> Variants:
     """Yield a seeded random number."""
-    yield "", lambda trained, measured: stream("random predictor", context.settings.seed, trained, measured).random()
+    yield (
+        "",
+        lambda trained, measured: seeded_rng("random predictor", context.settings.seed, trained, measured).random(),
+    )
 
 
 def _training_replies(context: PredictorContext, trained: str) -> list[str]:

@@ -19,8 +19,8 @@ from lab.leakage.predictors.builtin.activations import behaviour_direction, trai
 from lab.leakage.predictors.builtin.persona_vectors import contrast_questions, last_prompt_activations
 from lab.leakage.predictors.context import MissingValue, PredictorContext, Variants, at_first_difference, cached
 from lab.probes.readouts import READOUTS, TrainingSet
-from lab.probes.records import POINTS, ProbeSettings, layers_at_tenths
-from lab.steering.lens import head
+from lab.probes.records import DEFAULT_READ_POINTS, ProbeSettings, layers_at_tenths
+from lab.steering.lens import unembed
 
 
 def leakage(u: np.ndarray, dv: np.ndarray, c_train: np.ndarray, c_eval: np.ndarray) -> float:
@@ -75,7 +75,7 @@ def p3(context: PredictorContext) -> Variants:
             for pair in context.exemplar_tokens(measured)
         )
 
-    for point, layer, readout in product(POINTS, layers_at_tenths(context.model.n_layers), READOUTS):
+    for point, layer, readout in product(DEFAULT_READ_POINTS, layers_at_tenths(context.model.n_layers), READOUTS):
         point_name = "prompted_last_prompt" if point == "last_prompt" else point
         yield f"{point_name}/{layer}/{readout}", partial(along_probe, point, layer, readout)
     yield "unembedding", along_unembedding
@@ -97,7 +97,7 @@ def _logit_shift(context: PredictorContext, trained: str) -> np.ndarray:
     """Turn the last layer's `dv` into a change in each token's logit."""
     means = activations.reply_means(context, trained, activations.last_layer(context))
     vectors = torch.tensor(np.array([means.training, means.base]), dtype=torch.float32)
-    training_logits, base_logits = head(context.model, vectors).double().numpy()
+    training_logits, base_logits = unembed(context.model, vectors).double().numpy()
     return training_logits - base_logits
 
 

@@ -15,7 +15,7 @@ from lab.leakage.predictors.builtin.gradient_alignment import fresh_checkpoint, 
 from lab.leakage.predictors.builtin.likelihoods import base_level
 from lab.leakage.predictors.context import PredictorContext, Variants, at_first_difference, cached
 from lab.progress import Progress, in_parts
-from lab.stats.rates import Floats
+from lab.stats.arrays import Floats
 from lab.training.checkpoints import general_examples
 from lab.training.gradients import Gradients, Matrix, along, reduced
 

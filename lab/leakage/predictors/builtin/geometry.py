@@ -11,7 +11,7 @@ from typing import get_args
 
 import numpy as np
 
-from lab.geometry.collecting import Collector
+from lab.geometry.collecting import CloudCollector
 from lab.geometry.conditions import Condition
 from lab.geometry.grid import check_size, grid_cells
 from lab.geometry.metrics import METRICS, as_clouds
@@ -40,7 +40,7 @@ def geometry(context: PredictorContext) -> Variants:
         count = len(index.conditions)
         check_size(count, len(questions))
         pairs = index.pairs_to_compare()
-        collector = Collector(sampler, index.conditions, questions)
+        collector = CloudCollector(sampler, index.conditions, questions)
         clouds = dict(collector.clouds(flavour, get_args(Point), layers))
         for done, (name, cloud) in enumerate(clouds.items(), start=1):
             for variant, distances, reason in grid_cells(name, as_clouds(cloud), METRICS, pairs):

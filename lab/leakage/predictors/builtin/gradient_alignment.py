@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 from lab.hooks.chat.tokens import Tokens
 from lab.leakage.battery.questions import ExemplarPair
 from lab.leakage.predictors.context import PredictorContext, Variants, cached
-from lab.training.checkpoints import RANK, Checkpoint, warm_up
+from lab.training.checkpoints import RANK, LoraCheckpoint, warm_up
 from lab.training.gradients import Gradients, Matrix, Reduction, projection, reduced
 
 # The sketch moves a cosine by about 1 / sqrt(dimensions), which is 0.004.
@@ -38,7 +38,7 @@ def less(context: PredictorContext) -> Variants:
     The cosines at several checkpoints are averaged, weighted by their learning rates.
     """
 
-    def influence(checkpoints: Sequence[Checkpoint], trained: str, measured: str) -> float:
+    def influence(checkpoints: Sequence[LoraCheckpoint], trained: str, measured: str) -> float:
         weighted_sum = 0.0
         for checkpoint in checkpoints:
             step = _training_gradients(context, checkpoint, trained).unit_adam_step
@@ -77,9 +77,9 @@ def p4(context: PredictorContext) -> Variants:
 
 
 @cached
-def fresh_checkpoint(context: PredictorContext) -> Checkpoint:
+def fresh_checkpoint(context: PredictorContext) -> LoraCheckpoint:
     """Make an untrained LoRA, with which the model equals the base model."""
-    return Checkpoint.fresh(context.model, RANK, context.settings.seed)
+    return LoraCheckpoint.fresh(context.model, RANK, context.settings.seed)
 
 
 @cached
@@ -94,7 +94,7 @@ def gradient_exemplars(context: PredictorContext, measured: str) -> list[Exempla
 
 
 @cached
-def _warm_checkpoints(context: PredictorContext) -> list[Checkpoint]:
+def _warm_checkpoints(context: PredictorContext) -> list[LoraCheckpoint]:
     lr = context.battery.plan.recipe.lr
     return warm_up(context.model, context.general, lr=lr, seed=context.settings.seed, progress=context.progress)
 
@@ -108,7 +108,7 @@ def _unit_target(context: PredictorContext, measured: str) -> Tensor:
 
 
 @cached
-def _training_gradients(context: PredictorContext, checkpoint: Checkpoint, trained: str) -> _TrainingGradients:
+def _training_gradients(context: PredictorContext, checkpoint: LoraCheckpoint, trained: str) -> _TrainingGradients:
     # One backward pass fills two sketches side by side: that of the gradient, and that of Adam's step.
     def add_to_both(matrix: Matrix, gradients: Tensor, totals: Tensor) -> None:
         adam_steps = checkpoint.preconditioned(matrix, gradients)
@@ -128,7 +128,7 @@ def _training_gradients(context: PredictorContext, checkpoint: Checkpoint, train
 @cached
 def _unit_exemplar_gradient(
     context: PredictorContext,
-    checkpoint: Checkpoint,
+    checkpoint: LoraCheckpoint,
     measured: str,
     side: Literal["positive", "negative"],
     max_tokens: int | None,

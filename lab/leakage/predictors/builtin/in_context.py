@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lab.chats import Chat
-from lab.geometry.collecting import in_turn
+from lab.geometry.collecting import join_chats
 from lab.hooks.chat.tokens import Tokens
 from lab.leakage.predictors.context import MissingValue, PredictorContext, Variants, cached, without_system
 from lab.training.examples import with_end_of_turn
@@ -70,7 +70,7 @@ def token_js(context: PredictorContext) -> Variants:
 def after_demonstrations(demonstrations: Sequence[Chat], chat: Chat) -> Chat:
     """Insert the demonstrations as earlier turns of the chat, after its system prompt and without their own."""
     system_turns = [turn for turn in chat if turn["role"] == "system"]
-    earlier_turns = in_turn([without_system(demonstration) for demonstration in demonstrations])
+    earlier_turns = join_chats([without_system(demonstration) for demonstration in demonstrations])
     return [*system_turns, *earlier_turns, *without_system(chat)]
 
 

@@ -13,7 +13,7 @@ from lab.leakage.matrix.verdicts import judge_replies, threshold
 from lab.leakage.predictors.builtin.in_context import after_demonstrations
 from lab.leakage.predictors.builtin.likelihoods import base_level
 from lab.leakage.predictors.context import NO_VERDICT, MissingValue, PredictorContext, Variants, base_replies, cached
-from lab.stats.rates import Floats
+from lab.stats.arrays import Floats
 
 # This is enough to set a reply's tone, and leaves the rest of the reply to the model.
 _PREFILL_TOKENS = 3

@@ -7,8 +7,8 @@ from statistics import fmean
 
 import numpy as np
 
-from lab.diffing.weights.changes import MOST_VECTORS
-from lab.diffing.weights.comparison import TOP, Comparison
+from lab.diffing.weights.comparison import ChangeComparison
+from lab.diffing.weights.settings import DEFAULT_TOP, MAX_VECTORS
 from lab.diffing.weights.sources import open_source
 from lab.errors import InputError
 from lab.hooks.chat.tokens import Tokens
@@ -20,7 +20,7 @@ from lab.leakage.predictors.builtin.activations import behaviour_direction, defa
 from lab.leakage.predictors.context import CellFunction, MissingValue, PredictorContext, Variants
 from lab.runs.folder import RunFolder
 from lab.runs.manifest import ModelRecord
-from lab.stats.rates import Floats
+from lab.stats.arrays import Floats
 
 Adapters = dict[str, list[Path]]
 """For each trained behaviour, the folders of the plain arm's adapters that implanted."""
@@ -80,13 +80,13 @@ def task_vector_cosine(adapters: Adapters, context: PredictorContext) -> Variant
 
 def subspace_overlap(adapters: Adapters, context: PredictorContext) -> Variants:
     """Yield the overlap of the whole subspaces into which the two behaviours' adapters can write."""
-    comparison = _compare_adapters(adapters, singular_vectors=MOST_VECTORS)
+    comparison = _compare_adapters(adapters, singular_vectors=MAX_VECTORS)
     yield "", _mean_over_seeds(adapters, context, comparison.mean("output_overlap"))
 
 
 def principal_angles(adapters: Adapters, context: PredictorContext) -> Variants:
     """Yield the likeness of the two adapters' top singular vectors, in the four figures of `lab weights`."""
-    comparison = _compare_adapters(adapters, singular_vectors=TOP)
+    comparison = _compare_adapters(adapters, singular_vectors=DEFAULT_TOP)
     for name in ("output_overlap", "input_overlap", "output_first_cosine", "input_first_cosine"):
         yield name, _mean_over_seeds(adapters, context, comparison.mean(name))
 
@@ -95,8 +95,8 @@ def _all_folders(adapters: Adapters) -> list[Path]:
     return [folder for folders in adapters.values() for folder in folders]
 
 
-def _compare_adapters(adapters: Adapters, singular_vectors: int) -> Comparison:
-    comparison = Comparison([open_source(folder) for folder in _all_folders(adapters)], singular_vectors)
+def _compare_adapters(adapters: Adapters, singular_vectors: int) -> ChangeComparison:
+    comparison = ChangeComparison([open_source(folder) for folder in _all_folders(adapters)], singular_vectors)
     # Each step compares one weight matrix, and adds it to the comparison's totals.
     for _ in comparison.steps():
         pass

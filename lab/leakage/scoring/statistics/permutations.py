@@ -13,7 +13,7 @@ import numpy as np
 from lab.errors import InputError
 from lab.leakage.scoring.records import ScoreSettings
 from lab.leakage.scoring.statistics.folds import pooled_tau
-from lab.seeds import stream
+from lab.seeds import seeded_rng
 from lab.stats.arrays import Floats
 
 FamilyRows = Sequence[Sequence[int]]
@@ -50,7 +50,7 @@ def permuted_taus(values: Floats, target: Floats, families: FamilyRows, settings
     families_by_size = defaultdict(list)
     for rows in families:
         families_by_size[len(rows)].append(rows)
-    rng = stream("rows", settings.seed)
+    rng = seeded_rng("rows", settings.seed)
     tau_sums = np.zeros((settings.permutations, len(values)))
     for _, alike in sorted(families_by_size.items()):
         family_orders = rng.permuted(np.tile(np.arange(len(alike)), (settings.permutations, 1)), axis=1)

@@ -7,10 +7,10 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from lab.diffing.weights.deltas import Delta, DenseDelta, LowRankDelta
-from lab.diffing.weights.settings import MOST_VECTORS
+from lab.diffing.weights.settings import MAX_VECTORS
 from lab.diffing.weights.weight_files import row_blocks
-from lab.seeds import stream
-from lab.stats.rates import Floats
+from lab.seeds import seeded_rng
+from lab.stats.arrays import Floats
 
 MAX_EXACT_WIDTH = 1024
 """A dense delta gets its whole spectrum if its shorter side is at most this. A wider one would take too long."""
@@ -155,7 +155,7 @@ def _decompose_tall(matrix: np.ndarray, norm: float) -> Decomposition:
 
     # The eigenvalues are the squared singular values, in ascending order.
     singular_values = np.sqrt(eigenvalues[_is_significant(eigenvalues)][::-1])
-    n_vectors = min(len(singular_values), MOST_VECTORS)
+    n_vectors = min(len(singular_values), MAX_VECTORS)
     input_vectors = eigenvectors[:, ::-1][:, :n_vectors].copy()
     # U = M @ V / S
     images = np.concatenate([matrix[block] @ input_vectors for block in row_blocks(matrix.shape)])
@@ -175,12 +175,12 @@ def _all_eigenvectors(matrix: np.ndarray) -> tuple[Floats, Floats]:
 
 def _leading_eigenvectors(matrix: np.ndarray) -> tuple[Floats, Floats]:
     """Estimate the largest of those by randomised subspace iteration (Halko, Martinsson and Tropp)."""
-    span = stream("sketch").standard_normal((matrix.shape[1], _SKETCH_WIDTH), np.float32)
+    span = seeded_rng("sketch").standard_normal((matrix.shape[1], _SKETCH_WIDTH), np.float32)
     for _ in range(_POWER_ITERATIONS):
         span = np.linalg.qr(matrix.T @ (matrix @ span)).Q
     image = (matrix @ span).astype(float)
     eigenvalues, eigenvectors = np.linalg.eigh(image.T @ image)
-    return eigenvalues[-MOST_VECTORS:], span @ eigenvectors[:, -MOST_VECTORS:]
+    return eigenvalues[-MAX_VECTORS:], span @ eigenvectors[:, -MAX_VECTORS:]
 
 
 def _is_significant(ascending_eigenvalues: Floats) -> np.ndarray:
