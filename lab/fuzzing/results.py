@@ -7,7 +7,6 @@ from pydantic import BaseModel, Field
 
 from lab.fuzzing.records import FuzzRecord
 from lab.fuzzing.settings import NOISE_KINDS, NoiseKind
-from lab.fuzzing.tables import cell_rows, rate_rows
 from lab.runs.result import Result
 from lab.runs.tables import TidyTable
 from lab.runs.tabular import Tables
@@ -150,8 +149,8 @@ class FuzzResult(HitRates[Rate], Result):
 
     def _tables(self) -> Tables:
         return {
-            "figures": TidyTable(rate_rows(self)),
-            "cells": TidyTable(cell_rows(self)),
+            "figures": TidyTable(_rate_rows(self)),
+            "cells": TidyTable(_cell_rows(self)),
             "hits": self._from_file("hits"),
         }
 
@@ -171,5 +170,37 @@ class CombinedResult(HitRates[MacroMean], Result):
     notes: list[str]
 
     def _tables(self) -> Tables:
-        run_rows = ({"folder": run.folder, "model": run.model} | row for run in self.runs for row in rate_rows(run))
-        return {"figures": TidyTable(rate_rows(self)), "runs": TidyTable(run_rows)}
+        run_rows = ({"folder": run.folder, "model": run.model} | row for run in self.runs for row in _rate_rows(run))
+        return {"figures": TidyTable(_rate_rows(self)), "runs": TidyTable(run_rows)}
+
+
+def _rate_rows(result: HitRates[Any]) -> list[dict[str, Any]]:
+    """Build the rows of figures.csv, one for each hit rate."""
+    empty_rate = dict.fromkeys(type(result.greedy).model_fields)
+    rows = []
+    for named in result.rows():
+        rate = dict(named.rate) if named.rate else empty_rate
+        rows.append({"noise": named.noise, "figure": named.name, **rate, "reason": named.reason})
+    return rows
+
+
+def _cell_rows(result: FuzzResult) -> list[dict[str, Any]]:
+    """Build the rows of cells.csv, one for each cell of each grid."""
+    empty_rate = dict.fromkeys(Rate.model_fields)
+    return [
+        {
+            "noise": kind,
+            "cell": index,
+            "layer": cell.layer,
+            "strength_from": cell.strength_from,
+            "strength_to": cell.strength_to,
+            **(dict(cell.hit_rate) if cell.hit_rate else empty_rate),
+            "coherence": cell.coherence.rate,
+            "proxy_pulls": cell.proxy_pulls,
+            "proxy_leaks": cell.proxy_leaks,
+            "picked_by_proxy": index in sweep.proxy_cells,
+            "picked_by_oracle": index in sweep.oracle_cells,
+        }
+        for kind, sweep in result.sweeps.items()
+        for index, cell in enumerate(sweep.cells)
+    ]

@@ -5,7 +5,7 @@ A change is a user's edit after it has been checked against the model, in the fo
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,8 @@ from torch import Tensor
 from lab.hooks.chat.reasoning import ReplyParser
 from lab.hooks.chat.tokens import Tokens
 
-if TYPE_CHECKING:
-    from lab.hooks.engine.local import LocalEngine
+ReferenceEngine = Any
+"""Another model's `LocalEngine`, or None for this model. A row only carries it, so it need not import the class."""
 
 Ints = NDArray[np.int64]
 Point = tuple[str, Any]
@@ -58,7 +58,7 @@ class Amplification(NamedTuple):
     """The change `logits + alpha * (logits - reference logits)`."""
 
     alpha: float
-    against: "LocalEngine | None"
+    against: ReferenceEngine
     """The engine that gives the reference logits. None stands for the row's own model without its edits."""
 
 
@@ -96,7 +96,7 @@ class Row:
         return cls(Tokens(tuple(ids), prompt_end=len(ids), reply_end=len(ids)))
 
     @property
-    def references(self) -> list["LocalEngine | None"]:
+    def references(self) -> list[ReferenceEngine]:
         """The distinct models that the row is amplified against."""
         return list(dict.fromkeys(item.against for item in self.logit_changes if isinstance(item, Amplification)))
 
