@@ -15,7 +15,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def measure(work: str, rows: int) -> str:
-    model, draws = lab.load(MODEL, device="cpu"), np.random.default_rng(0)
+    model = lab.load(MODEL, device="cpu")
+    draws = np.random.default_rng(0)
     start = time.perf_counter()
     if work == "capture":
         with tempfile.TemporaryDirectory() as folder:

@@ -1,5 +1,6 @@
 """The report of a capture to disk."""
 
+from lab.reports.formatting import counted
 from lab.reports.model import Report
 from lab.runs.captures import CaptureIndex
 from lab.runs.folder import DIRECTION, RunFolder
@@ -28,6 +29,6 @@ def capture_report(index: CaptureIndex, folder: RunFolder) -> Report:
         )
     return Report(
         f"Captured the {site} activations of {n_prompts} prompts, {read_point}: "
-        f"{len(index.layers)} layers of width {index.d_model}.",
+        f"{counted(len(index.layers), 'layer')} of width {index.d_model}.",
         details,
     )

@@ -29,6 +29,11 @@ def rate_cells(rate: Rate | None) -> tuple[str, str, str]:
     return f"{rate.rate:.1%}", f"{rate.low:.1%} to {rate.high:.1%}", str(rate.n)
 
 
+def counted(number: int, noun: str) -> str:
+    """Write "1 pair" or "8 pairs"."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def numeric_columns(table: Table) -> list[bool]:
     """Say of each column whether it holds only numbers, which are aligned to the right."""
     return [all(_NUMBER.fullmatch(str(row[index])) for row in table.rows) for index in range(len(table.columns))]

@@ -1,8 +1,8 @@
 """The report of `lab.attribute`."""
 
 from lab.circuits.results import AttributeResult
-from lab.reports.circuits.wording import counted, decimals_for
-from lab.reports.formatting import with_interval
+from lab.reports.circuits.wording import decimals_for
+from lab.reports.formatting import counted, with_interval
 from lab.reports.model import Picture, Report, Table
 from lab.runs.folder import RunFolder
 

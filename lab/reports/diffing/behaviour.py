@@ -16,7 +16,7 @@ from lab.diffing.traces.records import (
     WeightEvidence,
 )
 from lab.reports.diffing import weights
-from lab.reports.formatting import with_interval
+from lab.reports.formatting import counted, with_interval
 from lab.reports.model import Bar, Note, Points, Report, Section, Table
 from lab.runs.folder import RunFolder
 
@@ -47,7 +47,7 @@ def _trace_report(result: TraceResult) -> Report:
             by_category.append((entry.name, entry.category, with_interval(entry.mean), entry.mean.n))
     mean_columns = ("Mean, with its 95% interval", "n")
     label = result.trace.model_label
-    prompts = _count(result.trace.n_observations, "prompt")
+    prompts = counted(result.trace.n_observations, "prompt")
     return Report(
         f"The model labelled {label} was traced on {prompts}. Use lab diff to compare it with another trace.",
         details=[f"The trace is {result.trace_path}.", *result.notes, *_describe_ignored(result.ignored)],
@@ -105,7 +105,7 @@ def _diff_finding(result: DiffResult, overall: Sequence[MetricDelta]) -> str:
         return f"{gate}, because the traces cannot be compared."
 
     counts = result.overlap
-    prompts = _count(counts.shared, "shared prompt")
+    prompts = counted(counts.shared, "shared prompt")
     n_one_sided = counts.baseline_only + counts.candidate_only
     if n_one_sided:
         prompts += f" of {counts.shared + n_one_sided:,}"
@@ -116,9 +116,9 @@ def _diff_finding(result: DiffResult, overall: Sequence[MetricDelta]) -> str:
 def _describe_gate(gate: GateSummary) -> str:
     sentence = "The gate passed"
     if not gate.passed:
-        sentence = f"The gate failed on {gate.n_failed} of {_count(gate.n_thresholds, 'threshold')}"
+        sentence = f"The gate failed on {gate.n_failed} of {counted(gate.n_thresholds, 'threshold')}"
     if gate.n_warned:
-        sentence += f", with {_count(gate.n_warned, 'warning')}"
+        sentence += f", with {counted(gate.n_warned, 'warning')}"
     return sentence
 
 
@@ -271,7 +271,7 @@ def _describe_ignored(names: Sequence[str]) -> list[str]:
 
 def _describe_models(result: DiffResult) -> list[str]:
     lines = [
-        f"{trace.model_label}: {trace.model_path or 'model not stated'}, {_count(trace.n_observations, 'row')}"
+        f"{trace.model_label}: {trace.model_path or 'model not stated'}, {counted(trace.n_observations, 'row')}"
         for trace in (result.baseline_trace, result.candidate_trace)
     ]
     transformation = result.report.transformation
@@ -286,7 +286,3 @@ def _describe_suite_and_command(result: TraceResult | DiffResult) -> list[str]:
     lines.append(f"Command: {result.reproducibility.command}")
     lines += [f"SHA-256 of {name}: {sha256}" for name, sha256 in result.reproducibility.artifact_hashes.items()]
     return lines
-
-
-def _count(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
