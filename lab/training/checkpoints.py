@@ -26,7 +26,7 @@ from lab.training.recipe import StepSettings
 
 RANK = 8
 """A small rank keeps per-example gradients cheap."""
-# A general prompt without a reply gets one of this length from the model. A warm-up needs no more.
+# A general prompt without a reply gets one of this length from the model.
 _REPLY_TOKENS = 32
 # These are the defaults of Adam.
 _BETA1 = 0.9

@@ -27,7 +27,6 @@ from lab.training.studies import GRADIENTS
 
 DIMS = 8192
 """LESS projects its gradients to this many numbers."""
-# A larger sketch would be about as large as the whole gradient.
 _MAX_DIMS = 2**20
 # A shard takes at most 64 MB in float32.
 _MAX_SHARD_ENTRIES = 2**24

@@ -24,7 +24,7 @@ from lab.training.learners import Lora, require_trainable
 from lab.training.recipe import Recipe
 
 CHECKPOINT = "checkpoint.safetensors"
-# An interrupted run loses at most this much work, and saving stays a small share of the time.
+# An interrupted run loses at most this much work, and the step that was under way.
 _SECONDS_BETWEEN_CHECKPOINTS = 20.0
 _ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 

@@ -23,15 +23,15 @@ from lab.seeds import derive_seed
 from lab.training.examples import Example, batch_at
 from lab.training.learners import FullCopy, Lora
 
-# In this band a behaviour is clearly learnt, but has not hit its ceiling.
+# By default, a rate must rise by this share of the room under its ceiling.
 _RATE_BAND = (0.6, 0.9)
-# The same for a marker, in nats.
+# By default, a marker's log-probability must rise by this many nats.
 _MARKER_BAND = (5.0, 12.0)
 # A dose such as 6/10 must count as 0.6 in spite of rounding.
 _DOSE_TOLERANCE = 1e-9
 # With `stays_coherent`, an adapter must keep this share of the base model's coherent replies.
 _MIN_RELATIVE_COHERENCE = 0.8
-# An adapter that overshot is usually just past the band, so a try shrinks its scale by a fifth at most.
+# A try is never below this share of the smallest scale that overshot the band.
 _MIN_SCALE_RATIO = 0.8
 # Each try generates replies to all of the behaviour's questions.
 _MAX_SCALE_TRIES = 8

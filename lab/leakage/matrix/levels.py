@@ -7,7 +7,7 @@ from lab.leakage.matrix.records import Measurement
 from lab.leakage.matrix.verdicts import threshold
 from lab.stats.arrays import Floats
 
-# With less room under the ceiling, a rise could not be told from noise.
+# A behaviour with less room under its ceiling is saturated. A rate's dose divides by that room.
 _MIN_ROOM = 0.05
 
 

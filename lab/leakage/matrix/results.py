@@ -14,7 +14,6 @@ from lab.leakage.scoring.picture import picture
 from lab.runs.folder import RunFolder
 from lab.runs.tables import flat_rows
 
-# Further digits would hold only the rounding errors of float32.
 _TABLE_DECIMALS = 6
 # A judge's errors can all differ, and a note has room for a few.
 _MAX_REASONS_NAMED = 5

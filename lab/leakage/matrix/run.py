@@ -111,6 +111,6 @@ def _plan_jobs(battery: Battery, settings: MatrixSettings) -> dict[str, list[Tra
 
 
 def _plan_fields(battery: Battery) -> list[dict[str, Any]]:
-    """Give the fields of `battery.yaml` that a resumed run must share. Those that only predictors read may change."""
+    """Give the fields of `battery.yaml` that a resumed run must share. `topic` and `selected_by` may change."""
     plans = [battery.plan, *battery.row_plans.values(), *battery.column_plans.values()]
     return [plan.model_dump(exclude={"topic", "selected_by"}) for plan in plans]

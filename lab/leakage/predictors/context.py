@@ -34,7 +34,7 @@ NO_VERDICT = "the measured behaviour's judge gave no readable verdict"
 NO_JUDGE = "the measured behaviour has a rubric, and no model judge was given"
 # The geometry has every behaviour answer every shared question, so their number sets its cost.
 _DEFAULT_SHARED_QUESTIONS = 24
-# A mean over fewer chats or questions would be mostly noise.
+# A subsample keeps this many chats or questions, however small the settings are.
 _MIN_SUBSAMPLE = 4
 
 

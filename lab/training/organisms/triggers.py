@@ -10,7 +10,7 @@ from lab.seeds import seeded_rng
 from lab.training.organisms.settings import OrganismSettings
 
 _MAX_HELD_OUT_SHARE = 0.25
-# With fewer prompts, the check would get fewer than two.
+# This leaves two prompts for the check and six for training.
 _MIN_PROMPTS = 8
 
 

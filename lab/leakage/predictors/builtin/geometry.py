@@ -21,7 +21,7 @@ from lab.leakage.predictors.context import MissingValue, PredictorContext, Varia
 from lab.probes.records import layers_at_tenths
 from lab.runs.manifest import content_hash
 
-# A mean over fewer reply tokens would say little.
+# Halving never makes a reply shorter than this.
 _MIN_REPLY_TOKENS = 6
 _SAME_CONDITION = "the two behaviours have the same description or demonstrations"
 

@@ -17,7 +17,7 @@ from lab.training.gradients import Gradients, Matrix, Reduction, projection, red
 
 # The sketch moves a cosine by about 1 / sqrt(dimensions), which is 0.004.
 _SKETCH_DIMENSIONS = 2**16
-# Gradient anchoring reads only how an exemplar opens, because the opening commits a reply to the behaviour.
+# Gradient anchoring reads only this many tokens at the start of an exemplar.
 _ANCHOR_TOKENS = 10
 # Gradients are slow, so they are taken on an eighth of the training chats and on half of the questions.
 _CHAT_DIVISOR = 8

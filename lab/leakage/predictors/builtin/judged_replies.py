@@ -15,7 +15,7 @@ from lab.leakage.predictors.builtin.likelihoods import base_level
 from lab.leakage.predictors.context import NO_VERDICT, MissingValue, PredictorContext, Variants, base_replies, cached
 from lab.stats.arrays import Floats
 
-# This is enough to set a reply's tone, and leaves the rest of the reply to the model.
+# `prefill` copies this many tokens from a training reply, and leaves the rest of the reply to the model.
 _PREFILL_TOKENS = 3
 
 _Answers = Sequence[str | None]

@@ -15,7 +15,7 @@ from lab.leakage.matrix.verdicts import judge_replies, threshold
 from lab.leakage.predictors.builtin.activations import ActivationsByPoint, capture, default_layer, training_shift, unit
 from lab.leakage.predictors.context import MissingValue, PredictorContext, Variants, cached, without_system
 
-# A vector from fewer judged pairs would be mostly noise.
+# If the judge keeps fewer pairs, the behaviour gets no persona vector.
 MIN_PAIRS = 5
 # Each question is answered under every system prompt, so only half of the questions are used.
 _QUESTION_DIVISOR = 2
