@@ -12,8 +12,8 @@ from pydantic import BaseModel, Field
 from lab.files.reading import LeftOut
 
 FORMAT_VERSION = 1
-# These settings only say where a second model was, which may move. Its contents are among the inputs.
-_LABELS = ("tuned",)
+# In these kinds of run, these settings only say where a second model was, which may move. The inputs hash that model.
+_LABELS_BY_KIND = {"shift": ("tuned",)}
 
 
 class ModelRecord(BaseModel):
@@ -91,7 +91,8 @@ class Manifest(BaseModel):
         stored_values = self.model_dump(mode="json")
         new_values = other.model_dump(mode="json")
         settings = _side_by_side(stored_values["settings"], new_values["settings"])
-        compared = [(name, was, now) for name, was, now in settings if name not in _LABELS]
+        labels = _LABELS_BY_KIND.get(self.kind, ())
+        compared = [(name, was, now) for name, was, now in settings if name not in labels]
         if self.model and other.model:
             messages += _model_differences(self.model, other.model)
             fixed = ["dtype", "template_options", "backend"]

@@ -8,7 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from pydantic import BaseModel
 
-from lab.errors import InputError, validated
+from lab.errors import InputError, first_line, validated
 from lab.files.reading import LeftOut
 from lab.runs.folder import RunFolder, writing
 from lab.runs.manifest import Manifest, ModelRecord, content_hash
@@ -160,8 +160,14 @@ class Study(Generic[R]):
         for name in self.tables:
             table = result.tidy_table(name)  # type: ignore[attr-defined]
             folder.write_table(f"{name}.csv", table.rows, table.columns)
-        # The result comes last, because it marks the run as finished.
-        folder.write_result(result)
+        try:
+            # The result comes last, because it marks the run as finished.
+            folder.write_result(result)
+        except ValueError as error:
+            raise InputError(
+                f"the result of the study {self.kind} cannot be stored as JSON: {first_line(error)}. "
+                "Use None in place of NaN or infinity, and lists in place of arrays"
+            ) from error
 
 
 def find_study(kind: str) -> Study[Any] | None:

@@ -126,3 +126,17 @@ def test_a_wrong_result_or_an_input_without_a_hash_is_named():
         LENGTHS.run(lambda folder: {})
     with pytest.raises(lab.InputError, match="the input 'vector' must be made of"):
         LENGTHS.run(lambda folder: Lengths(lines=[]), inputs={"vector": torch.ones(2)})
+
+
+def test_a_setting_named_tuned_is_compared_like_any_other(tmp_path):
+    LENGTHS.run(lambda folder: Lengths(lines=[]), tmp_path, settings={"tuned": False})
+    with pytest.raises(lab.InputError, match="tuned was False and is now True"):
+        LENGTHS.run(lambda folder: Lengths(lines=[]), tmp_path, settings={"tuned": True})
+
+
+def test_a_result_that_holds_nan_is_refused_with_advice():
+    class Mean(lab.Result):
+        value: float
+
+    with pytest.raises(lab.InputError, match="Use None in place of NaN"):
+        lab.Study("mean", None, Mean).run(lambda folder: Mean(value=float("nan")))
