@@ -20,7 +20,7 @@ from lab.hooks.engine.rows import Ints
 _MIN_FILL = 0.8
 # A row may fall this many slots short of that share, so that short rows are not split over many buckets.
 _SPARE_SLOTS = 8
-# Once a bucket holds more than this many rows for each live one, copying out the live rows is the cheaper way.
+# Once a bucket holds more than this many rows for each live one, its live rows are copied out and read alone.
 _MAX_ROWS_PER_LIVE_ROW = 3
 
 

@@ -96,5 +96,5 @@ class Prefill:
 
 
 def _gather(tensor: Tensor, index: Tensor) -> Tensor:
-    """Compute `tensor[index]` through `index_select`, which is faster on a CPU."""
+    """Compute `tensor[index]` through `index_select`."""
     return tensor.index_select(0, index.flatten()).unflatten(0, index.shape)

@@ -15,7 +15,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from lab.hooks.introspection.anatomy import Anatomy
 
-# For a smaller layer, the cost of calling oneDNN outweighs its faster product.
+# A linear layer with fewer weights keeps torch's own product.
 _MIN_WEIGHTS = 2**16
 # For this many tokens, oneDNN is faster with its operands swapped.
 _FEW_TOKENS = range(5, 65)

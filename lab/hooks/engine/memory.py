@@ -8,7 +8,7 @@ import torch
 from lab.hooks.introspection.anatomy import Anatomy
 
 _FLOAT32 = 4
-# A logit is held as it comes, as a log-probability, and once more while it is gathered or sampled.
+# We allow for three float32 copies of each logit.
 _BYTES_PER_LOGIT = 3 * _FLOAT32
 
 

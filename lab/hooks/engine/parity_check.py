@@ -25,7 +25,7 @@ ExecutionPath = Packed | Padded
 
 # Two tokens take one prefill and one decoding step.
 _NEW_TOKENS = 2
-# These bound the relative error of the logits. Half precision rounds that much with no fault at all.
+# These bound the relative error of the logits.
 _HALF_PRECISION_TOLERANCE = 0.1
 _CPU_TOLERANCE = 1e-4
 # A GPU may be set to multiply float32 at a lower precision.
@@ -49,7 +49,7 @@ class _RecordingDecoding(Decoding):
 class ParityCheck:
     """Compares a path's logits for a batch with those that each row gives alone under stock attention.
 
-    The batch has all that a path can get wrong: a shared prefix, unequal lengths and edits.
+    The batch has a shared prefix, unequal lengths and edits.
     """
 
     def __init__(self, anatomy: Anatomy) -> None:

@@ -11,7 +11,7 @@ from lab.hooks.engine.parity_check import ExecutionPath
 from lab.hooks.engine.rows import Row
 from lab.hooks.introspection.anatomy import Anatomy
 
-# These cap a batch however much memory is free. A batch of this size already keeps the device busy.
+# These cap a batch however much memory is free.
 _MAX_CPU_TOKENS = 49_152
 _MAX_GPU_TOKENS = 262_144
 # Past this, a small model's hidden states outgrow what malloc recycles, and every temporary is paged in anew.

@@ -17,7 +17,7 @@ from lab.hooks.model import Model, require_model
 class Cluster:
     """Start Ray workers for the length of a `with` block. Each worker loads its own copy of a model.
 
-    Nothing starts until the block is entered and `spread` is called.
+    Entering the block joins or starts Ray. The workers start at the first call of `spread`.
 
     Args:
         address: A running cluster's address, or "auto". The default is RAY_ADDRESS, or else a new cluster on this

@@ -7,7 +7,7 @@ from typing import Any
 
 from lab.errors import import_extra
 
-# A free GPU comes within seconds. After this long, another job has it.
+# After this long without a GPU, we assume that another job has it.
 _MAX_SECONDS_PER_GPU = 60
 log = logging.getLogger(__name__)
 

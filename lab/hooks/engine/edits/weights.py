@@ -17,7 +17,7 @@ from lab.hooks.engine.rows import Factors, Ints, Layout, Row, WeightChange
 
 # If runs are shorter than this on average, a call for each run costs more than gathering them for one call.
 _MIN_TOKENS_PER_RUN = 16
-# The gathered table is padded to its largest group. With more slots than this, the padding costs too much.
+# The gathered table is padded to its largest group. It is not used if it needs more slots than this.
 _MAX_SLOTS_PER_TOKEN = 8
 _NO_CHANGE = -1
 
