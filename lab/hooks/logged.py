@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from lab.errors import InputError
 from lab.hooks.binding.binder import edits_by_row
 from lab.hooks.chat.inputs import Generation, Input
 from lab.hooks.checks import whole
@@ -52,6 +53,8 @@ def generate_logged(
     Example:
         replies = lab.generate_logged(folder, model, prompts, 40, edits=[lab.Ablate(9, units=[9])])
     """
+    if not isinstance(folder, RunFolder):
+        raise InputError("the first argument is the run folder that Study.run hands to your function")
     max_new_tokens = whole(max_new_tokens, "max_new_tokens", least=1)
     tokenized = require_model(model).tokenize_all(prompts, new_tokens=max_new_tokens)
     tokenized = [tokens.opened() for tokens in tokenized]

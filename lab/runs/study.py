@@ -1,5 +1,6 @@
 """The declaration of a study, and the one lifecycle that every run follows."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 from pydantic import BaseModel
+from pydantic_core import PydanticSerializationError
 
 from lab.errors import InputError, first_line, validated
 from lab.files.reading import LeftOut
@@ -55,10 +57,10 @@ class Study(Generic[R]):
     reader: str | None = None
 
     def __post_init__(self) -> None:
-        if not _is_built_in(self):
+        if not self.result.__module__.startswith("lab."):
             _declare_built_in_studies()
             other = _declared.get(self.kind)
-            if other is not None and _is_built_in(other):
+            if other is not None and _is_declared_by_lab(other):
                 raise InputError(f"the lab has its own study of the kind {self.kind!r}; choose another name")
         _declared[self.kind] = self
 
@@ -102,12 +104,16 @@ class Study(Generic[R]):
         """
         manifest = Manifest(
             kind=self.kind,
-            settings=settings.model_dump() if isinstance(settings, BaseModel) else dict(settings or {}),
-            model=model if model is None or isinstance(model, ModelRecord) else model.record(),
+            settings=_settings_to_store(settings),
+            model=_model_to_store(model),
             base=base,
             inputs={**_hash_each(inputs or {}), **(hashes or {})},
             left_out=list(left_out),
         )
+        try:
+            manifest.model_dump(mode="json")
+        except PydanticSerializationError as error:
+            raise InputError(f"the settings must be made of text, numbers, lists and dicts: {error}") from None
         table_files = [f"{name}.csv" for name in self.tables]
         with writing(out, manifest, [*self.files, *table_files, *files]) as folder:
             if not self._has_current_result(folder, reuse):
@@ -150,7 +156,7 @@ class Study(Generic[R]):
         return validated(self.settings, declared)
 
     def _has_current_result(self, folder: RunFolder, reuse: bool | Callable[[RunFolder], bool]) -> bool:
-        if not (_is_built_in(self) and folder.is_finished):
+        if not (_is_declared_by_lab(self) and folder.is_finished):
             return False
         return reuse(folder) if callable(reuse) else reuse
 
@@ -199,14 +205,35 @@ def read_result(folder: str | Path) -> Any:
     return study.read(run)
 
 
-def _is_built_in(study: Study[Any]) -> bool:
-    return study.result.__module__.startswith("lab.")
+def _is_declared_by_lab(study: Study[Any]) -> bool:
+    modules = [sys.modules[name] for name in _declaring_modules() if name in sys.modules]
+    return any(value is study for module in modules for value in vars(module).values())
+
+
+def _declaring_modules() -> list[str]:
+    """Name each package's `studies.py`. None of them imports torch."""
+    return [f"lab.{file.parent.name}.studies" for file in sorted(_PACKAGE.glob("*/studies.py"))]
 
 
 def _declare_built_in_studies() -> None:
-    """Import each package's `studies.py`. None of them imports torch."""
-    for file in sorted(_PACKAGE.glob("*/studies.py")):
-        import_module(f"lab.{file.parent.name}.studies")
+    for name in _declaring_modules():
+        import_module(name)
+
+
+def _settings_to_store(settings: BaseModel | Mapping[str, Any] | None) -> dict[str, Any]:
+    if isinstance(settings, BaseModel):
+        return settings.model_dump()
+    if not isinstance(settings, Mapping | None):
+        raise InputError("settings must be an instance of the study's settings class, or a dict")
+    return dict(settings or {})
+
+
+def _model_to_store(model: Recordable | ModelRecord | None) -> ModelRecord | None:
+    if isinstance(model, ModelRecord | None):
+        return model
+    if not hasattr(model, "record"):
+        raise InputError(f"expected what lab.load or lab.Model gives, not a {type(model).__name__}")
+    return model.record()
 
 
 def _hash_each(inputs: Mapping[str, Any]) -> dict[str, str]:

@@ -5,6 +5,7 @@ import torch
 from pydantic import BaseModel
 
 import lab
+from lab.runs.captures import GradientIndex
 from tests.notebook import shown
 from tests.reports.test_text_stays_text import MARKUP, Page
 
@@ -140,3 +141,28 @@ def test_a_result_that_holds_nan_is_refused_with_advice():
 
     with pytest.raises(lab.InputError, match="Use None in place of NaN"):
         lab.Study("mean", None, Mean).run(lambda folder: Mean(value=float("nan")))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"model": "gpt2"}, "lab.load or lab.Model"),
+        ({"settings": LengthSettings}, "an instance of"),
+        ({"settings": {"vector": torch.ones(2)}}, "the settings must be made of"),
+    ],
+)
+def test_a_wrong_argument_is_named_before_the_folder_is_made(arguments, message, tmp_path):
+    with pytest.raises(lab.InputError, match=message):
+        LENGTHS.run(lambda folder: Lengths(lines=[]), tmp_path / "run", **arguments)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_path_is_not_taken_for_the_run_folder(model, tmp_path):
+    with pytest.raises(lab.InputError, match="hands to your function"):
+        lab.generate_logged(tmp_path, model, PROMPTS)
+
+
+def test_a_users_study_with_one_of_our_result_classes_is_still_computed_again(tmp_path):
+    study = lab.Study("borrowed", None, GradientIndex)
+    for dims in (1, 2):
+        assert study.run(lambda folder, dims=dims: GradientIndex(dims=dims, shard_rows=[]), tmp_path).dims == dims

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from scipy.linalg import subspace_angles
 
 import lab
-from lab.diffing.weights import changes, weight_files
+from lab.diffing.weights import decomposition, weight_files
 from tests import tiny
 from tests.notebook import shown
 
@@ -166,7 +166,7 @@ def write_checkpoint(folder, tensors):
 
 
 def test_checkpoints_are_streamed_and_wide_ones_sketched(tmp_path, monkeypatch):
-    monkeypatch.setattr(changes, "MAX_EXACT_WIDTH", 100)
+    monkeypatch.setattr(decomposition, "MAX_EXACT_WIDTH", 100)
     monkeypatch.setattr(weight_files, "_ENTRIES_PER_BLOCK", 20_000)
     draws, names = torch.Generator().manual_seed(0), [f"layers.{n}.mlp.up_proj.weight" for n in range(16)]
     before = {name: torch.randn(1200, 600, generator=draws) for name in names}
