@@ -14,7 +14,7 @@ from lab.seeds import seeded_rng
 
 Shapes = Mapping[str, tuple[int, ...]]
 """The shape of each weight, by name: (inputs, outputs), with a leading axis for stacked experts."""
-# With fewer random numbers than this, starting threads costs more than it saves.
+# Fewer random numbers than this are drawn on one thread.
 _MIN_ENTRIES_FOR_THREADS = 2**22
 
 

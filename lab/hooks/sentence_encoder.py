@@ -11,7 +11,7 @@ from lab.errors import InputError, first_line
 from lab.hooks.checkpoints.pretrained import quiet_transformers
 from lab.hooks.introspection.checksum import checksums
 
-# Sentence encoders are trained on texts of about this length, so a longer text is read in windows.
+# A longer text is read in several windows.
 _MAX_WINDOW_TOKENS = 256
 _WINDOWS_PER_BATCH = 32
 
