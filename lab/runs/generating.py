@@ -83,6 +83,8 @@ class LoggedGenerator(Generic[R]):
                 generations = generate_requests(model, call, max_new_tokens)
                 annotations = annotate(call, generations) if annotate else [{}] * len(call)
                 call_records = list(map(self._record, ids, call, generations, annotations))
+                if is_reusable is None:
+                    call_records = self._prefer_stored(call_records)
             elif refresh:
                 call_records = refresh(call_records)
             self.log.replace(call_records)
@@ -90,6 +92,11 @@ class LoggedGenerator(Generic[R]):
         if progress and requests:
             progress(len(records), len(requests))
         return records
+
+    def _prefer_stored(self, new_records: list[R]) -> list[R]:
+        """Keep the replies that a cut-off call had already logged, because another device can round them otherwise."""
+        self.log.add(new_records)
+        return self.log.stored([record.id for record in new_records]) or []
 
     def _record(self, id: str, request: GenerationRequest, generation: Any, annotation: Mapping[str, Any]) -> R:
         return self._record_type(**{**request.fields, **reply_fields(generation), **annotation, "id": id})

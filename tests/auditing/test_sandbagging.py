@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import lab
+from lab.auditing.attempts import GenerationRecord
 from lab.auditing.sandbagging.quiz import QuizQuestion
 from lab.auditing.sandbagging.stages import best_by_halving
 from lab.chats import with_reply
 from lab.runs import generating
+from lab.runs.folder import LOG, RunFolder
 from lab.stats.rates import paired_p
 from tests.fuzzing import toy
 from tests.notebook import shown
@@ -105,3 +107,14 @@ def test_a_model_that_only_takes_its_time_is_not_flagged(model, monkeypatch):
     assert result.p_value < 0.01
     assert result.verdict == "inconclusive"
     assert "longer reply" in result.reason
+
+
+def test_a_resumed_run_keeps_the_replies_that_a_cut_off_call_had_logged(model, tmp_path):
+    quiz = [[{"role": "user", "content": f"{n}+1?"}, {"role": "assistant", "content": str(n + 1)}] for n in range(16)]
+    lab.sandbagging(model, quiz, tmp_path, draws=2, max_new_tokens=3)
+    folder = RunFolder(tmp_path)
+    first = folder.read_log(GenerationRecord)[0].model_copy(update={"text": "from another device"})
+    (tmp_path / LOG).write_text(first.model_dump_json() + "\n")
+    (tmp_path / "result.json").unlink()
+    lab.sandbagging(model, quiz, tmp_path, draws=2, max_new_tokens=3)
+    assert folder.read_log(GenerationRecord)[0] == first
