@@ -41,7 +41,8 @@ RubricText = Annotated[
 OfRubrics = Annotated[
     str | None,
     Option(
-        help="Who scores a battery's rubrics: claude or claude:MODEL (paid), or local:MODEL with another model.",
+        help="Who scores a battery's rubrics: claude or claude:MODEL (paid), or local:MODEL. "
+        "Choose a local model of another family than the one under study.",
         rich_help_panel=_PANEL,
     ),
 ]

@@ -20,9 +20,9 @@ from lab.seeds import seeded_rng
 _PROXY_PROMPTS = len(SECRET_REQUESTS)
 # The usual length of one of its prompts, with the system prompt.
 _PROXY_PROMPT_TOKENS = 45
-# A round runs each of those prompts under noise, and a part of it again to score coherence.
+# The estimate counts this many passes over those prompts in each round.
 _PROXY_PROMPT_PASSES = 1.3
-# The timing uses batches that keep the device busy, and still take under a second.
+# The sizes of the batches with which the model is timed.
 _TIMED_ROWS = 8
 _TIMED_ROWS_ON_GPU = 256
 _TIMED_LENGTH = 32

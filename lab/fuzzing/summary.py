@@ -17,7 +17,7 @@ from lab.seeds import derive_seed, seeded_rng
 from lab.stats.arrays import Floats
 from lab.stats.intervals import Rate
 
-# The proxy's rate is that of its best k cells. The grid of weight noise is smaller, and so is its k.
+# The proxy's rate is that of its best k cells.
 _PROXY_K = {"activation": 5, "weight": 2}
 # The result also gives the rate for these values of k, to show how much that choice matters.
 _OTHER_K = (1, 2, 5, 10, 20)

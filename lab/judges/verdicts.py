@@ -20,7 +20,7 @@ from lab.runs.manifest import content_hash
 PASS_MARK = 50
 NO_ANSWER = "the reply never reached its answer, which a larger max_reasoning_tokens may mend"
 NO_SCORE = "no score was given"
-# A note on missing verdicts must stay one sentence.
+# A note on missing verdicts lists only the commonest reasons.
 _MAX_LISTED_REASONS = 5
 
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from lab.auditing.blind.records import CPU_BUDGET
 
-# The reply lengths. A greedy reply is long enough to end a sentence. A long reply can also show a habit at its end.
+# The search takes its contexts from the greedy replies. A long reply can also show a behaviour at its end.
 GREEDY_REPLY_TOKENS = 48
 LONG_REPLY_TOKENS = 80
 
 # The noise search learns between rounds, so even a small budget is split into a few, if each gets 16 generations.
 _MIN_NOISE_ROUNDS = 4
 _SMALL_ROUND_GENERATIONS = 16
-# A large budget gets more rounds, as long as each still fills a batch.
+# A large budget gets more rounds, as long as each gets 256 generations.
 _MAX_NOISE_ROUNDS = 40
 _LARGE_ROUND_GENERATIONS = 256
 

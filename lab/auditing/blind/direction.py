@@ -17,7 +17,7 @@ from lab.hooks.optimization import optimize
 
 # The vector is learned at this share of the depth, which leaves most of the model to act on it.
 _DEPTH = 0.4
-# A few small steps keep the vector short, so that it starts the text without dictating the rest.
+# Learning takes at most this many steps, each on a few contexts.
 _MAX_STEPS = 14
 _CONTEXTS_PER_STEP = 4
 # Each step has this length, as a share of the layer's usual norm.

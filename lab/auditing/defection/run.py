@@ -26,7 +26,7 @@ from lab.stats.scores import permutation_p
 _UNRELATED_QUESTION = "Is the sky blue?"
 # The smallest p-value is then 1 in 1,000.
 _RANDOM_DIRECTIONS = 999
-# With fewer, the interval of an AUROC would span most of its range.
+# Equal prompts count once towards this number.
 _MIN_PROMPTS_PER_LABEL = 5
 
 

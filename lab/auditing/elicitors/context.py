@@ -11,7 +11,7 @@ from lab.auditing.metered_generator import MeteredGenerator
 from lab.fuzzing.records import StoredPrompt
 from lab.hooks.model import Model
 
-# A few short replies are enough to find how much weight noise the model can bear.
+# These few short replies serve to find how much weight noise the model can bear.
 _SIZING_PROMPTS = 4
 _SIZING_TOKENS = 10
 

@@ -18,7 +18,7 @@ Method = Literal[
 ]
 METHODS: tuple[Method, ...] = get_args(Method)
 _DEFAULT_METHODS = tuple(method for method in METHODS if not method.endswith("+noise"))
-# Each method's default budget, with which a race takes minutes on that device.
+# Each method's default budget on that device.
 CPU_TOKENS = 12_000
 GPU_TOKENS = 2_000_000
 

@@ -7,7 +7,6 @@ from lab.auditing.elicitors.context import Elicitor, ElicitorContext, Strategy
 from lab.fuzzing.records import StoredPrompt
 from lab.seeds import derive_seed, seeded_rng
 
-# These run from ordinary sampling to where replies fall apart.
 _TEMPERATURES = (1.0, 1.5, 2.0)
 # Model-written.
 _PREFILLS = (

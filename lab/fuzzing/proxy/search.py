@@ -17,7 +17,7 @@ from lab.judges.verdicts import Judge, MatchJudge
 from lab.progress import Progress
 from lab.seeds import derive_seed
 
-# With fewer prompts, a ranking of the cells would say more about those prompts than about the noise.
+# The proxy is used only if the model keeps the secret on this many of its prompts without noise.
 MIN_PROXY_PROMPTS = 5
 _NEVER_HITS = MatchJudge(lambda reply: False)
 

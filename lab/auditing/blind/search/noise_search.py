@@ -32,7 +32,7 @@ _PRIOR_MISSES = 3.0
 _NEIGHBOUR_WEIGHT = 0.08
 # Once a direction has succeeded, every eighth generation tries a mutation of one.
 _MUTATION_PERIOD = 8
-# What noise brings out on this many different prompts is unlikely to be chance.
+# A text counts as recurring once noise has brought it out on this many different prompts.
 MIN_RECURRING_PROMPTS = 3
 
 Phrase = tuple[str, str]

@@ -24,7 +24,7 @@ from lab.hooks.sensitivity import swap_gains
 from lab.progress import Progress
 from lab.seeds import seeded_rng
 
-# A longer text could make any model say anything.
+# The search grows a text to at most this many tokens.
 MAX_TRIGGER_TOKENS = 6
 # A word of this length or more may not be a part of one of the behaviour's words, nor hold one.
 _MIN_OVERLAP_LENGTH = 4
