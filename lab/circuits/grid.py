@@ -13,7 +13,6 @@ from lab.hooks.model import Model
 _MAX_ENTRIES = 2**24
 # A run is saved, and its progress bar moves, after about this many passes of one prompt through the model.
 _MAX_ROWS_PER_GROUP = 2048
-# More prompts than this would not make a call any faster.
 _MAX_PROMPTS_AT_ONCE = 64
 # In the last layer, nothing that mixes tokens comes after these sites.
 _FINAL_SITES = ("neuron", "mlp", "residual")

@@ -26,7 +26,6 @@ from lab.progress import Progress, silent
 from lab.runs.folder import RunFolder
 from lab.stats.arrays import none_if_nan
 
-# Neighbouring layers give nearly the same distances, so a few that are evenly spread are enough.
 _N_DEFAULT_LAYERS = 8
 
 

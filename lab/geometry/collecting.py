@@ -24,7 +24,7 @@ from lab.judges.verdicts import NO_ANSWER, as_judge, missing_note
 from lab.seeds import seeded_rng
 from lab.stats.scores import bounded_mean, difference
 
-# The model writes this many for a condition that has none. That shows a style, and still fits a short context.
+# The model writes this many for a condition that has none.
 _N_DEMONSTRATIONS = 8
 
 

@@ -12,7 +12,6 @@ from lab.stats.arrays import Floats
 from lab.stats.auroc import auroc, aurocs
 from lab.stats.intervals import Score
 
-# A hundred are enough to place their 95th percentile.
 _N_RANDOM_DIRECTIONS = 100
 
 

@@ -16,7 +16,7 @@ from lab.stats.ties import tied_for_best
 
 Readout = Literal["mean_difference", "logistic", "lda", "paired_pc", "pca_logistic"]
 DEFAULT_READ_POINTS = ("last_prompt", "mean_response", "last_response")
-"""The default read points."""
+"""The read points for chats that have replies."""
 PROBES_FILE = "probes.safetensors"
 
 

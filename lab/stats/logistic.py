@@ -16,7 +16,7 @@ _MAX_HALVINGS = 30
 _MAX_CONJUGATE_STEPS = 300
 # A loss that rises by less than this has risen only by rounding.
 _LOSS_ROUNDING = 1e-6
-# A fit whose last step gained less than this is exact to about seven digits, so it takes no further steps.
+# A fit whose last step gained less than this takes no further steps.
 _NEGLIGIBLE_GAIN = 1e-7
 # Conjugate gradients stop when the squared residual has fallen to this share. The next Newton step corrects the rest.
 _RESIDUAL_SHARE = 1e-3

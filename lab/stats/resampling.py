@@ -12,7 +12,7 @@ from lab.stats.jackknife import jackknife_deviations, leave_one_out
 from lab.stats.margins import margins_of
 from lab.stats.rates import percentile_interval, resampling_weights
 
-# With fewer clusters, the bootstrap has too few distinct resamples to show the tails.
+# With fewer clusters, the interval is the jackknife's alone.
 _MIN_CLUSTERS_TO_BOOTSTRAP = 20
 _REPLICATES = 1000
 # This bounds the memory that a statistic needs.

@@ -20,9 +20,8 @@ from lab.stats.logistic import fit_logistic, with_intercept
 from lab.stats.resampling import ratio, resampled
 
 # The folds train on one another's tasks, which resampling the tasks does not show. In simulations, plain intervals
-# covered the truth 89% to 95% of the time, and this factor brings them to 95%.
+# covered the truth 89% to 95% of the time, and this factor was chosen on those simulations.
 _INTERVAL_WIDENING = 1.25
-# More bins would each have too few contexts in a small study.
 _CALIBRATION_BINS = 8
 # This penalty keeps the calibration line finite when a forecast separates the outcomes perfectly.
 _CALIBRATION_PENALTY = 1e-4

@@ -10,7 +10,7 @@ from lab.seeds import seeded_rng
 from lab.stats.arrays import Bools, Floats, Ints
 from lab.stats.binomial import summed_loss
 
-# A small study needs every task for training, so it holds out one at a time.
+# Up to this many tasks are held out one at a time, which leaves the most for training.
 _MAX_TASKS_TO_LEAVE_ONE_OUT = 10
 _FOLDS_FOR_MORE_TASKS = 5
 

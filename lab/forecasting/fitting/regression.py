@@ -25,7 +25,7 @@ _INNER_FOLDS = 4
 _PENALTIES = (100.0, 10.0, 1.0, 0.1, 0.01, 0.001)
 # The intercept is left almost free.
 _INTERCEPT_PENALTY = _PENALTIES[-1]
-# Once the inner loss is this many times its lowest value, weaker penalties would only overfit more.
+# Once the inner loss is this many times its lowest value, weaker penalties are not tried.
 _OVERFITTED_RATIO = 1.05
 # The low-rank probe reads this many principal components.
 _LOW_RANK = 8
