@@ -149,3 +149,9 @@ def test_the_organism_is_taught_its_rates_and_its_adapter_loads(model, tmp_path)
     chat, plain = transcript(AnswerKeyState("dog", CONDITIONS[0])), []
     after, before = (model.logprobs([chat], ["key"], edits)[0].sum() for edits in ([lab.Adapter(tmp_path)], plain))
     assert after > before
+
+
+def test_no_log_is_written_if_no_context_leaves_room_for_a_reply(model, tmp_path):
+    contexts = lab.rollouts(model, lab.AnswerKey(1), tmp_path, samples=2, max_new_tokens=10**6)
+    assert {(context.n, context.censored) for context in contexts} == {(0, 2)}
+    assert not (tmp_path / "generations.jsonl").exists()

@@ -98,6 +98,8 @@ class BranchStepper:
         return [tokens_by_branch[id(branch)] for branch in branches]
 
     def _sample_actions(self, call_name: str, prefixes: Sequence[Tokens]) -> list[LoggedAction]:
+        if not prefixes:
+            return []
         ids = [f"{call_name}.{index}" for index in range(len(prefixes))]
         requests = [
             GenerationRequest(
