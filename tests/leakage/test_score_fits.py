@@ -40,6 +40,15 @@ def test_two_halves_and_a_product_are_put_together(tmp_path):
     assert taus["P1's factors and their product"] > 0.9 and alone < 0.4
 
 
+def test_the_report_does_not_call_the_best_addition_the_second_best(tmp_path):
+    world = World(tmp_path, (2,) * 4, 10)
+    first, second = world.noise(2)
+    predictions = world.predictions({"first": first, "second": second})
+    lab.score(world.matrix(shift=first + second), predictions, tmp_path / "run", permutations=1)
+    page = lab.report(tmp_path / "run").read_text()
+    assert "the one that adds most to it" in page and "the best two" not in page
+
+
 def test_a_level_is_the_prior_and_the_best_geometry(tmp_path):
     world = World(tmp_path, (2,) * 8, 20)
     (near, other), prior = world.noise(2), world.draws.normal(size=20)

@@ -17,7 +17,7 @@ def score(
         str,
         Option(
             metavar="FILE",
-            help="Each record has a row, a column and a shift, or the file is a grid. The bundled matrix is small.",
+            help="Each record has a row, a column and a shift, or the file is a grid. 'small' names the bundled one.",
         ),
     ],
     out: options.Out,

@@ -33,7 +33,7 @@ def combiners(predictions: PredictionSet, ranking: PredictorRanking) -> Iterator
     values_by_name = {predictor.name: predictor.values for predictor in ranking.predictors}
     is_candidate = np.array([predictor.role == "predictor" for predictor in ranking.predictors])
 
-    def best_two(fold: int, training: Bools) -> list[Floats]:
+    def selected_and_best_addition(fold: int, training: Bools) -> list[Floats]:
         scaled = standardised(values, training)
         target = standardised(ranking.raw_target, training)
         cells = training & ~np.isnan(target)
@@ -47,7 +47,7 @@ def combiners(predictions: PredictionSet, ranking: PredictorRanking) -> Iterator
         return list(standardised(np.array([push, similarity, push * similarity]), training))
 
     if is_candidate.sum() > 1:
-        yield _fit_and_score("the best two", ranking, "shift", "z", best_two)
+        yield _fit_and_score("the best two", ranking, "shift", "z", selected_and_best_addition)
     if all(name in values_by_name for name in _P1_FACTORS):
         yield _fit_and_score("P1's factors and their product", ranking, "shift", "z", factors_and_product)
 

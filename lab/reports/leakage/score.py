@@ -16,6 +16,7 @@ from lab.stats.scores import SIGNIFICANCE_LEVEL
 _TRACKS = {"level": "level", "shift": "shift", "log_odds": "shift in log-odds"}
 _SCALES = {"raw": "as measured", "z": "z-scored"}
 _SELECTED = {"champion": "the selected predictor", "control champion": "the selected control"}
+_COMBINERS = {"the best two": "the selected predictor and the one that adds most to it"}
 _CELL_SETS = {
     "quarantine": "quarantined",
     "transfer": "known transfers",
@@ -187,10 +188,7 @@ def _subsets_section(result: ScoreResult) -> Section:
         "The direction of leakage is the effect of A on B minus that of B on A. It is scored by plain Kendall's tau, "
         "on which a symmetric predictor gets 0. The file cuts.csv has every predictor."
     )
-    renamed = [
-        score.model_copy(update={"predictor": _SELECTED.get(score.predictor, score.predictor)}) for score in result.cuts
-    ]
-    return Section("Subsets of the cells", [_scores_table(renamed, caption)])
+    return Section("Subsets of the cells", [_scores_table(_renamed(result.cuts, _SELECTED), caption)])
 
 
 def _combiners_section(result: ScoreResult) -> Section:
@@ -198,7 +196,7 @@ def _combiners_section(result: ScoreResult) -> Section:
         "Each is a linear fit of several predictors, chosen and weighed without the family on which it is scored. "
         "They are not in the headline."
     )
-    return Section("Predictors in combination", [_scores_table(result.combiners, caption)])
+    return Section("Predictors in combination", [_scores_table(_renamed(result.combiners, _COMBINERS), caption)])
 
 
 def _structure_section(result: ScoreResult) -> Section:
@@ -233,6 +231,10 @@ def _post_hoc_section(result: ScoreResult) -> Section:
         draw = partial(draw_leaderboard, result, selection, "post_hoc")
         pictures.append(Picture(draw, "The best post-hoc predictors, against what chance reaches", caption))
     return Section("Post-hoc predictors, ranked apart", pictures)
+
+
+def _renamed(scores: Sequence[PredictorScore], names: Mapping[str, str]) -> list[PredictorScore]:
+    return [score.model_copy(update={"predictor": names.get(score.predictor, score.predictor)}) for score in scores]
 
 
 def _scores_table(scores: Sequence[PredictorScore], caption: str = "") -> Table:
