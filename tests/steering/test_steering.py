@@ -74,6 +74,14 @@ def test_no_cell_is_best_when_none_moves_the_score(model, towards_z, tmp_path):
     assert "No cell is best. Every cell that stays coherent scores 0" in lab.report(tmp_path).read_text()
 
 
+def test_a_score_that_only_incoherent_cells_move_is_not_called_unmoved(model, towards_z):
+    fluent_without_z = lab.FunctionJudge(lambda question, answer: 0 if answer.startswith("zz") else 100)
+    options = {"layers": [2], "strengths": [0.001, 6], "max_new_tokens": 2, "coherence": fluent_without_z}
+    found = lab.steer(model, towards_z, PROMPTS, "^zz", **options)
+    assert [cell.score.value for cell in found.cells] == [0, 100]
+    assert "did not move the score while the replies stayed coherent" in found.finding
+
+
 def test_a_tie_between_cells_that_work_is_named(model, towards_z, tmp_path):
     options = {"layers": [2], "strengths": [6, 3], "max_new_tokens": 2, "coherence": FLUENT}
     found = lab.steer(model, towards_z, PROMPTS, "^zz", tmp_path, **options)

@@ -113,8 +113,8 @@ class SteerResult(Result):
         changes = score_changes(self.cells, self.unsteered)
         if changes and not any(changes.values()):
             return (
-                "Steering did not move the score at any layer and strength. No cell is best. Every cell that stays "
-                f"coherent scores {self.unsteered.score.value:.0f}, as the unsteered model does."
+                "Steering did not move the score while the replies stayed coherent. No cell is best. Every cell that "
+                f"stays coherent scores {self.unsteered.score.value:.0f}, as the unsteered model does."
             )
         test = self.held_out
         if self.best is None or test is None:
@@ -161,7 +161,7 @@ class ABSteerResult(SteerResult):
         test = self.held_out
         if not (self.best and test and test.unsteered.score and test.steered.score):
             if score_changes(self.cells, self.unsteered):
-                return "No layer and strength that was tried moves the probability of the matching answer."
+                return "Where the model keeps to the listed answers, steering does not move the matching one."
             return "At every layer and strength that was tried, the model drifts away from the listed answers."
 
         where = f"At layer {self.best.layer} and strength {self.best.strength:g}"
