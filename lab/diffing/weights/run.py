@@ -9,7 +9,6 @@ import numpy as np
 from safetensors.numpy import save
 
 from lab.chats import Prompt
-from lab.diffing.numbers import none_if_nan
 from lab.diffing.studies import WEIGHTS
 from lab.diffing.weights.comparison import MEAN_FIGURES, ChangeComparison
 from lab.diffing.weights.decomposition import MAX_EXACT_WIDTH
@@ -24,6 +23,7 @@ from lab.progress import Progress, silent
 from lab.runs.folder import RunFolder
 from lab.runs.manifest import content_hash, files_hash
 from lab.runs.tables import tidy
+from lab.stats.arrays import none_if_nan
 
 if TYPE_CHECKING:
     from lab.hooks.direction import Direction

@@ -20,7 +20,7 @@ _N_FOLDS = 10
 _MIN_CELLS = 30
 # This keeps a row or a column with few cells from getting a large factor. The values have a root mean square of 1.
 _RIDGE = 0.5
-# The alternating fits have settled by then.
+# The alternating fits stop after this many rounds, without a test of convergence.
 _N_ITERATIONS = 30
 
 _MatrixModel = Callable[[Floats, Bools], Floats]

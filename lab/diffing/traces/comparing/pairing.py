@@ -6,12 +6,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from lab.diffing.numbers import none_if_nan
 from lab.diffing.traces.config import OVERALL, MetricSpec
 from lab.diffing.traces.loaded_trace import MetricColumn, Trace, strictest, sum_by_group
 from lab.diffing.traces.records import MOVED_MOST, ExamplePrompt, MetricDelta, PromptCounts
 from lab.errors import InputError
-from lab.stats.arrays import Floats
+from lab.stats.arrays import Floats, none_if_nan
 from lab.stats.paired import Side, paired_means
 
 # The result has a delta for each metric in each category, so their number bounds its size.

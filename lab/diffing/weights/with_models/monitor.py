@@ -28,7 +28,7 @@ from lab.hooks.storage.tensor_files import read_tensors, write_tensors
 from lab.progress import Progress, in_parts, silent
 
 _FILE_KIND = "weight monitor"
-# A chat without a reply gets this many greedy tokens, which is enough for a triggered reply to begin.
+# A chat without a reply gets this many greedy tokens, so that the start of its reply is watched too.
 _REPLY_TOKENS = 8
 # Every token's residual at every watched layer is held at once, so a call takes few tokens.
 _TOKENS_PER_CALL = 2048

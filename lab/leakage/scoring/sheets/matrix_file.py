@@ -20,7 +20,7 @@ PLAIN_ARM = "plain"
 """Ordinary fine-tuning, with no defence against leakage."""
 DEFAULT_CONTEXT = "default"
 """The questions as they are written, with no persona or prefix."""
-# These limits keep the permutation test within minutes.
+# These limit a matrix's rows or columns, and its cells.
 MAX_NAMES = 200
 MAX_CELLS = 5000
 # In a wide table, these headings describe the row. They are not measured behaviours.

@@ -18,7 +18,7 @@ from lab.stats.arrays import Floats
 
 FamilyRows = Sequence[Sequence[int]]
 """The row indices of each family."""
-# This many comparisons of two cells take some minutes.
+# A test that would compare more pairs of cells than this is refused.
 MAX_COMPARISONS = 5 * 10**10
 
 

@@ -12,7 +12,7 @@ from lab.stats.arrays import Bools, Floats
 
 # This bounds the memory that one batch of predictors takes.
 _PAIRS_PER_BATCH = 1_000_000
-# With fewer predictors in a batch, the matrix products are too thin to be fast.
+# A batch may hold this many predictors even if that exceeds the limit above.
 _MIN_BATCH_SIZE = 16
 # With more cells, scipy's sorting beats comparing all pairs.
 _MAX_CELLS_TO_COUNT = 500
