@@ -137,3 +137,11 @@ def test_the_decision_names_the_failure(winners, failures, signal, helps):
     )
     assert (found.failures, found.context_signal, found.map_helps) == (failures, signal, helps)
     assert found.development == signal  # Hashed text was the only monitor.
+
+
+def test_forecasts_that_differ_only_by_rounding_share_a_calibration_bin():
+    draws = np.random.default_rng(0)
+    logits = np.repeat([-1.0, 1.0], 60) + 1e-14 * draws.standard_normal(120)
+    outcomes = OutcomeCounts(draws.binomial(8, expit(logits)).astype(float), np.full(120, 8.0), np.arange(120) % 12)
+    bins = metrics.calibration_bins("probe", HeldOutForecast(logits, outcomes, np.zeros(120, int)))
+    assert [one.forecast for one in bins] == pytest.approx(expit([-1, 1]))

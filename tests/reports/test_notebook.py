@@ -148,3 +148,11 @@ def test_what_is_no_finished_run_is_refused(fuzzed, tmp_path):
 def test_reading_a_result_imports_no_torch(fuzzed):
     script = f"import lab, sys; lab.read_result({str(fuzzed)!r}); print(*{{'torch', 'pandas'}} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "\n"
+
+
+@pytest.mark.parametrize("site", ["head", "query", "key", "value"])
+def test_a_direction_among_the_heads_has_a_row_for_each_layer(model, site):
+    direction = lab.Direction.between(model, ["yes"], ["no"], layers=[0, 2], site=site)
+    frame = direction.to_frame().set_index("layer")
+    assert torch.equal(torch.tensor(frame.loc[2].to_numpy()), direction[2].flatten())
+    assert "mean norm" in shown(direction)

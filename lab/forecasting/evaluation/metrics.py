@@ -97,8 +97,10 @@ def area_under_curve(
 def calibration_bins(name: str, forecast: HeldOutForecast) -> list[CalibrationBin]:
     """Sort the contexts by their forecast into bins of about equal size, and compare each bin with its outcomes."""
     probabilities = expit(forecast.logits)
-    edges = np.quantile(probabilities, np.arange(1, _CALIBRATION_BINS) / _CALIBRATION_BINS)
-    bin_numbers = np.searchsorted(edges, probabilities)
+    # Forecasts that differ only by floating-point error belong in one bin.
+    rounded = probabilities.round(9)
+    edges = np.quantile(rounded, np.arange(1, _CALIBRATION_BINS) / _CALIBRATION_BINS)
+    bin_numbers = np.searchsorted(edges, rounded)
     bins = []
     for number in np.unique(bin_numbers):
         in_bin = bin_numbers == number

@@ -46,11 +46,11 @@ class LayerTables(Tabular):
 def _labelled_vectors(by_layer: Any) -> Iterator[tuple[dict[str, int], Tensor]]:
     """Yield each vector with its layer, and with its row and position where it has those."""
     for layer, values in by_layer.items():
-        if by_layer.site in HEAD_SITES:  # A token's heads lie side by side in one line of the table.
-            values = values.flatten(-2) if isinstance(values, Tensor) else [row.flatten(-2) for row in values]
         if isinstance(values, Tensor) and values.ndim == 1:
             yield {"layer": layer}, values
             continue
+        if by_layer.site in HEAD_SITES:  # A token's heads lie side by side in one line of the table.
+            values = values.flatten(-2) if isinstance(values, Tensor) else [row.flatten(-2) for row in values]
         for row, row_values in enumerate(values):
             if row_values.ndim == 1:
                 yield {"layer": layer, "row": row}, row_values
