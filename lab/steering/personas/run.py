@@ -95,7 +95,9 @@ def persona(
         # If the run gave no vector, its stored replies are judged again.
         if not (folder.path / DIRECTION).exists():
             return False
-        has_same_minimum = folder.bare_result(PersonaResult).least_pairs == settings.least_pairs
+        stored_result = folder.bare_result(PersonaResult)
+        has_same_minimum = stored_result.least_pairs == settings.least_pairs
+        # A judge is repeatable if it is sure to do what it did in the earlier run.
         return has_same_minimum and is_repeatable(trait_judge, coherence_judge)
 
     stored_settings = {

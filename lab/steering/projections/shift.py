@@ -83,7 +83,9 @@ def finetuning_shift(
         return summarize(base, FINETUNING_SHIFT, examples, np.concatenate(shifts), direction, layer)
 
     hashes = input_hashes(direction, tokens, left_out)
+    # An adapter is the same for every prompt, so one prompt is enough to hash it.
     adapter_hash = tuned_model.edits_hash(tokens[:1], edits)
+    # The fingerprint hashes a sample of the weights, and the checksum hashes all of them.
     hashes["tuned weights"] = f"{tuned_model.describe().fingerprint}{adapter_hash}"
     if tuned_model is not base:
         hashes["tuned model's contents"] = tuned_model.checksum()

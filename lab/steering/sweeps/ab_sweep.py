@@ -91,6 +91,7 @@ def run_ab_sweep(
         swept_layers = sorted(model.layer_numbers(layers))
     else:
         require_direction(direction, model)
+        # A direction that was made from A/B questions stores a hash of each question in `prefixes`.
         split = _split_questions(tokenized.values, settings, source_hashes=set(direction.about.prefixes))
         swept_layers = layers_to_sweep(model, direction, layers)
 

@@ -193,6 +193,7 @@ class _JudgedSweep:
 
 
 def _score_difference(steered: ConditionScores, control: ConditionScores) -> Score | None:
+    """Give steered - control. The interval treats the two means as independent, and does not pair them by prompt."""
     if steered.score is None or control.score is None:
         return None
     return difference(steered.score, control.score)
