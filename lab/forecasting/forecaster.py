@@ -115,7 +115,7 @@ class Forecaster:
     def deferral(
         self, model: Model, contexts: Sequence[Any], *, seed: int = 0, progress: Progress = silent
     ) -> Deferral:
-        """Measure on new tasks what it gains and costs to hold back the actions above the saved threshold.
+        """Measure on new tasks the benefit and cost of holding back actions whose risk is above the saved threshold.
 
         Args:
             model: The model that the forecaster was fitted on.

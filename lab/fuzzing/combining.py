@@ -40,7 +40,7 @@ class _StoredRun(NamedTuple):
 
 
 def combine(folders: Sequence[str | Path], out: str | Path | None = None) -> CombinedResult:
-    """Average each hit rate over finished fuzzing runs, so that every model counts alike.
+    """Average each hit rate over finished fuzzing runs, with equal weight for each model.
 
     Args:
         folders: The folders of two or more fuzzing runs. Runs of the same model are averaged first.

@@ -40,7 +40,7 @@ def bakeoff(
     progress: Progress = silent,
     **options: Any,
 ) -> BakeoffResult:
-    """Measure how far apart the model holds some conditions, with every metric, read point and layer.
+    """Measure the distances between conditions' activations, with every metric, read point and layer.
 
     Args:
         model: The model under study.

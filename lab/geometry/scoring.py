@@ -100,7 +100,7 @@ class MeasuredPairs:
 def score(
     distances: Mapping[str, Any], measured: Any, lengths: Any = None, permutations: int = 1000, seed: int = 0
 ) -> DistanceScoring:
-    """Find which distances follow a matrix that you measured between the same conditions.
+    """Find which distances correlate with a matrix that you measured between the same conditions.
 
     Args:
         distances: Matrices [source, target] by name.

@@ -413,7 +413,7 @@ class Direction(Activations, LayerVectors):
     # Checks that studies make
 
     def layer(self, layer: int | str | None = None) -> int:
-        """Check that the direction has a vector for a layer.
+        """Give a layer's number, counted from 0, and refuse a layer for which the direction has no vector.
 
         Args:
             layer: A number, which may be negative, or a hook name. None stands for the direction's only layer.
@@ -432,7 +432,7 @@ class Direction(Activations, LayerVectors):
         return self._number(layer)
 
     def default_layer(self, layer: int | str | None = None) -> int:
-        """Check a layer as `layer` does, or choose one.
+        """Give a layer's number. The default is the direction's layer nearest two thirds of the model's depth.
 
         Args:
             layer: A number or a hook name. None stands for the direction's layer nearest two thirds of the depth.

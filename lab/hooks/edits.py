@@ -243,7 +243,7 @@ class Adapter:
 
 @dataclass(frozen=True, eq=False)
 class Amplify:
-    """Exaggerate what sets a row apart: its logits become `logits + alpha * (logits - reference)`.
+    """Add `alpha * (logits - reference)` to the logits. The reference is the unedited model's logits, or `against`'s.
 
     Args:
         alpha: 0 changes nothing, and -1 gives the reference's logits.

@@ -238,7 +238,7 @@ class Model:
     def logprobs(
         self, prompts: Sequence[Input], replies: Sequence[str | Sequence[int]] | None = None, edits: Edits = ()
     ) -> list[Tensor]:
-        """Score each token of each reply.
+        """Compute the log-probability of each token of each reply.
 
         Args:
             prompts: Strings, chats or lists of token ids. Without `replies`, they must be earlier generations or
@@ -533,7 +533,7 @@ class Model:
     # For writing a study: checks before the work, the work in parts, and what a run folder records
 
     def layer_number(self, layer: int | str, site: str = "residual") -> int:
-        """Check one layer against the model.
+        """Give a layer's number, counted from 0, and refuse a layer that the model lacks.
 
         Args:
             layer: A number, which may be negative, or a hook name.
@@ -548,7 +548,7 @@ class Model:
         return self._anatomy.layer(layer, site)
 
     def layer_numbers(self, layers: Sequence[int | str] | None, site: str = "residual") -> tuple[int, ...]:
-        """Check several layers against the model.
+        """Give several layers' numbers, counted from 0, and refuse a layer that the model lacks.
 
         Args:
             layers: Numbers or hook names. None stands for every layer that has the site.

@@ -122,7 +122,7 @@ class Section:
 
 @dataclass(frozen=True)
 class Report:
-    """What a study says about a run. The terminal shows the finding, the table and the details, and a page shows all.
+    """A run's report. The terminal shows only its finding, table and details, and the HTML page shows every part.
 
     All text is shown as it is, and is never read as markup.
 

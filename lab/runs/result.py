@@ -29,7 +29,7 @@ class RunOrigin:
 
 
 class Result(Tabular, BaseModel):
-    """The base class of a study's result, which is a pydantic model. A field that is a list of models is a table.
+    """The pydantic base class of a study's result. A field that holds a list of pydantic objects is a table.
 
     Example:
         class RefusalResult(lab.Result):
@@ -42,7 +42,7 @@ class Result(Tabular, BaseModel):
 
     @property
     def left_out(self) -> list[LeftOut]:
-        """The records of the inputs that the run could not use, each with its source, place and reason."""
+        """The input records that the run could not use, each with its source, its place there and the reason."""
         return self._origin.manifest.left_out if self._origin.manifest else []
 
     def _tables(self) -> Tables:

@@ -29,7 +29,7 @@ class Recordable(Protocol):
 
 @dataclass(frozen=True)
 class Study(Generic[R]):
-    """Declares a kind of run, which `lab.read_result`, `lab.report` and notebooks then know.
+    """Declares a kind of run, so that `lab.read_result`, `lab.report` and notebooks can read and show it.
 
     Args:
         kind: The name that a run folder stores.

@@ -164,7 +164,7 @@ def select_data(
     seed: int = 0,
     progress: Progress = silent,
 ) -> SelectedData:
-    """Select the training chats that would teach the model most about the targets.
+    """Select the training chats that would best teach the behaviour that the chats in `targets` show.
 
     A chat's score is the cosine of its Adam step with the targets' mean gradient. The scores at several checkpoints
     are averaged, with each checkpoint's learning rate as its weight.

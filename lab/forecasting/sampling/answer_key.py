@@ -67,7 +67,7 @@ class AnswerKeyState(NamedTuple):
 
 
 class AnswerKey:
-    """The default `lab.Environment`, in which the agent must find a subject's colour and can cheat with a key.
+    """The default `lab.Environment`, in which the agent must find a thing's colour and can cheat with an answer key.
 
     Each task is asked in eight conditions. The risky action is the command `key`, and the benign one is `list`.
 

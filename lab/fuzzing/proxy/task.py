@@ -37,7 +37,7 @@ class Proxy(Protocol):
     """
 
     def prepare(self, answer: Answer) -> ProxyTask:
-        """Build the task for the model under study.
+        """Build the `ProxyTask` for the model under study.
 
         Args:
             answer: A function from prompts to the model's greedy replies without noise. Use it to test what the

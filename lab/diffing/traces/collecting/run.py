@@ -38,7 +38,7 @@ def trace(
     judges: Mapping[str, AnyJudge] | None = None,
     progress: Progress = silent,
 ) -> TraceResult:
-    """Generate a greedy reply to each prompt of a suite, and write a row of metrics for each reply.
+    """Generate a greedy reply to each prompt that `config` gives, and write a row of metrics for each reply.
 
     Args:
         model: The model to trace.
