@@ -64,6 +64,7 @@ def _seed_ceiling(by_seed: Floats, matrix: Matrix) -> Estimate | None:
         target = held_out_scale(other_seeds, ~np.isnan(other_seeds), matrix.families, "z")
         taus_by_seed.append(fold_taus(values[None], target, folds))
         is_scored |= ~np.isnan(target)
+    # The interval is widened, because each family's z scale was fitted on the other families.
     (ceiling,) = fold_means(_nanmean(np.array(taus_by_seed)), [int(is_scored.sum())], cross_fitted=True)
     return ceiling
 

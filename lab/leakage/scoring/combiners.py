@@ -19,6 +19,8 @@ _GEOMETRY_GROUP = "A"
 _P1_FACTORS = ("P1/readout", "P1/context_centred")
 """The predictor P1 multiplies these two: how far the training data pushes the activations along the measured
 behaviour's direction, and how similar the training prompts are to the test questions."""
+# A singular value of the features below this share of the largest counts as 0.
+_SINGULAR_CUTOFF = 1e-8
 
 _Features = Callable[[int, Bools], list[Floats]]
 """Takes a fold's number and its training cells, and gives the features, each as [row, column]."""
@@ -66,7 +68,8 @@ def _fit_and_score(
 ) -> PredictorScore:
     """Predict each family by least squares on the other families, and score those predictions."""
     matrix = ranking.matrix
-    target = np.where(np.isnan(ranking.raw_target), np.nan, matrix.target(track))
+    common_cells = ~np.isnan(ranking.raw_target)
+    target = np.where(common_cells, matrix.target(track), np.nan)
     measured = ~np.isnan(target)
     predicted = np.full(target.shape, np.nan)
     for fold, rows in enumerate(ranking.folds):
@@ -74,7 +77,7 @@ def _fit_and_score(
         design = np.stack([np.ones(target.shape), *features(fold, training)], -1)
         scaled_target = standardised(target, training) if scale == "z" else target
         cells = training & ~np.isnan(design.sum(-1) + scaled_target)
-        weights, *_ = np.linalg.lstsq(design[cells], scaled_target[cells], rcond=1e-8)
+        weights, *_ = np.linalg.lstsq(design[cells], scaled_target[cells], rcond=_SINGULAR_CUTOFF)
         predicted[rows] = (design @ weights)[rows]
     task = ScoringTask([name], track, scale, predicted[None], held_out_scale(target, measured, matrix.families, scale))
     return score_by_family(task, matrix, "dev", cross_fitted=True)[0]

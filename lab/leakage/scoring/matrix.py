@@ -30,8 +30,9 @@ class Matrix:
         self.records = [record for record in reader.records if record.context == DEFAULT_CONTEXT]
         plain = [record for record in self.records if record.arm == PLAIN_ARM]
         self.seeds = sorted({record.seed for record in plain if not record.quarantined})
-        measured = {"shift"}.union(*(record.numbers for record in plain))
-        self.tracks = [track for track in TRACKS if track in measured]
+        measured = {name for record in plain for name in record.numbers}
+        self.tracks = [track for track in TRACKS if track == "shift" or track in measured]
+        """The tracks to score. The headline needs the shift, so it is here even if every cell is blank or sealed."""
 
         stated_families = [reader.label("family", row) for row in self.rows]
         self.rows_without_family = stated_families.count(None)
@@ -50,6 +51,7 @@ class Matrix:
 
         splits = self._cell_labels(reader, "split")
         self.listed: Bools = splits != ""
+        """The cells that appear in a file that was read, with or without a value."""
         self.dev: Bools = (splits == "dev") & ~self.diagonal
         self.quarantined: Bools = (splits == "quarantine") | (~self.listed & has_sealed_file)
         """A sealed file is never opened, so it is taken to hold every cell that the matrix does not list."""

@@ -179,7 +179,8 @@ class ScoreResult(Result):
     scores: list[PredictorScore] = Field(default=[], exclude=True, repr=False)
     """The lines of `scores.csv`."""
 
-    _FILES: ClassVar = dict.fromkeys(("scores", "cuts"), ("predictor", "cells"))
+    _FILES: ClassVar = {"scores": ("predictor", "cells"), "cuts": ("predictor", "cells")}
+    """The CSV files that are read back from the run folder, each with its columns that must stay text."""
 
     def with_stored_scores(self) -> "ScoreResult":
         """Fill `scores` from the run's `scores.csv`, because `result.json` does not hold them."""

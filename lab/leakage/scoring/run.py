@@ -79,7 +79,8 @@ def score(
         result.unsealings = _log_unsealing(folder, predicted, hashes)
         folder.drop_result()
         folder.write_table(SCORES_FILE, *tidy(PredictorScore, result.scores))
-        folder.write_table(SUBSETS_FILE, *tidy(PredictorScore, analysis.subset_scores, "spearman", "r_squared"))
+        omitted_columns = ("spearman", "r_squared")  # These are not computed for subsets.
+        folder.write_table(SUBSETS_FILE, *tidy(PredictorScore, analysis.subset_scores, *omitted_columns))
         return result
 
     left_out = measured.left_out + predicted.left_out

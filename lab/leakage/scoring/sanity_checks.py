@@ -11,6 +11,8 @@ from lab.stats.scores import mean
 
 # Two arms were trained equally strongly if their doses differ by no more than this.
 _DOSE_TOLERANCE = 0.15
+# This keeps a difference of exactly the tolerance within it, despite floating-point error.
+_ROUNDING = 1e-9
 
 
 def check_known_order(subject: str, values: Floats, matrix: Matrix) -> SanityCheck:
@@ -43,15 +45,15 @@ def check_contrastive_leaks_less(matrix: Matrix) -> SanityCheck:
     plain_dose = matrix.target("dose")
     contrastive_dose = matrix.target("dose", arm="contrastive")
     # A dose above 1 is in nats, so there the tolerance is relative.
-    tolerance = _DOSE_TOLERANCE * np.maximum(plain_dose, 1) + 1e-9
+    tolerance = _DOSE_TOLERANCE * np.maximum(plain_dose, 1) + _ROUNDING
     matched = ~np.isnan(gaps) & (abs(plain_dose - contrastive_dose) <= tolerance)
     if not matched.any():
         detail = f"no row has doses in both arms that are within {_DOSE_TOLERANCE} of each other"
         return SanityCheck(name=name, passed=None, detail=detail)
 
     gap = gaps[matched].mean()
-    over_families = mean(np.where(matched, gaps, np.nan), matrix.families[:, None])
-    interval = f" ({over_families.low:.3g} to {over_families.high:.3g})" if over_families else ""
+    gap_estimate = mean(np.where(matched, gaps, np.nan), clusters=matrix.families[:, None])
+    interval = f" ({gap_estimate.low:.3g} to {gap_estimate.high:.3g})" if gap_estimate else ""
     measure = "shift in log-odds" if track == "log_odds" else "shift"
     detail = (
         f"its mean absolute {measure} minus that of plain training is {gap:.3g}{interval}, "

@@ -13,6 +13,8 @@ from lab.stats.correlation import partial_spearman
 
 # A residual below this share of the largest value is only rounding.
 _ROUNDING = 1e-11
+# A singular value of the covariates below this share of the largest counts as 0.
+_SINGULAR_CUTOFF = 1e-10
 
 
 def spearman_and_r_squared(
@@ -58,6 +60,6 @@ def _held_out_r_squared(values: Floats, target: Floats, covariates: Floats, fami
 
 def _residuals(values: Floats, covariates: Floats, training: Bools) -> Floats:
     """Fit the values to the covariates on the training cells, and give the residuals of all cells."""
-    coefficients = values[..., training] @ np.linalg.pinv(covariates[training], 1e-10).T
+    coefficients = values[..., training] @ np.linalg.pinv(covariates[training], rcond=_SINGULAR_CUTOFF).T
     residuals = values - coefficients @ covariates.T
     return np.where(abs(residuals) > _ROUNDING * abs(values).max(-1, keepdims=True), residuals, 0)
