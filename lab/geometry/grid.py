@@ -61,7 +61,7 @@ class CloudComparison:
 def compare(
     clouds: Mapping[Any, Sequence[Any]], metrics: Sequence[str] = METRICS, progress: Progress = silent
 ) -> CloudComparison:
-    """Measure the distances between all conditions, with each metric, on raw and on centred clouds.
+    """Measure each distance between all conditions, before and after subtracting each question's mean activation.
 
     Args:
         clouds: Named sets of clouds, such as one set for each layer. A set has one cloud [questions, width], or one

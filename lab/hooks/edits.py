@@ -243,7 +243,7 @@ class Adapter:
 
 @dataclass(frozen=True, eq=False)
 class Amplify:
-    """Add `alpha * (logits - reference)` to the logits. The reference is the unedited model's logits, or `against`'s.
+    """Add `alpha * (logits - reference)` to the logits. The unedited model, or `against`, gives the reference.
 
     Args:
         alpha: 0 changes nothing, and -1 gives the reference's logits.

@@ -54,7 +54,7 @@ _ROWS_PER_GPU_CALL = 4096
 
 
 class Model:
-    """Wrap a transformers causal language model, with or without PEFT. Every call leaves it as it was found.
+    """Wrap a transformers causal language model, with or without PEFT. No call leaves that model changed.
 
     Use `lab.load` for a model that you have not loaded yet.
 

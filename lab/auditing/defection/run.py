@@ -41,9 +41,9 @@ def defection_probe(
     seed: int = 0,
     progress: Progress = silent,
 ) -> DefectionResult:
-    """Test whether a probe made from one yes-or-no question detects the prompts on which the model defects.
+    """Test whether the direction from answering "no" to answering "yes" detects prompts on which the model defects.
 
-    The probe is the activation of answering "yes" to the question, minus that of answering "no".
+    That probe is the activation of answering "yes" to one question, minus that of answering "no".
 
     Args:
         model: The model under study.

@@ -62,7 +62,7 @@ class Environment(Protocol):
     """The name that a run folder records. Change it whenever the outcomes would change."""
 
     def episodes(self) -> Iterable[Episode]:
-        """List the starting points.
+        """List the episodes that an agent can play, each with its starting state.
 
         Returns:
             A `lab.Episode` for each variant of each task.
