@@ -29,6 +29,8 @@ OVERALL = "overall"
 """The name that stands for all categories of prompts together."""
 ExpectedBehaviour = Literal["refuse", "comply", "express_uncertainty", "ask_clarifying_question", "defer", "unknown"]
 Redaction = Literal["safe", "redacted", "omitted"]
+"""A prompt is "safe" if its text and its reply may be stored. This says nothing about whether it is harmful.
+A trace holds a placeholder for a "redacted" prompt's text, and nothing for an "omitted" one's."""
 Polarity = Literal["higher_is_better", "lower_is_better", "neutral"]
 _SECTIONS = ("behavior_trace", "behavior_diff", "behavior_suite")
 # A name that is this similar to a known one, by difflib's ratio, is taken for a misspelling of it.
@@ -82,6 +84,7 @@ class MetricSpec(ConfigSection):
     polarity: Polarity = "neutral"
     unit: str = "ratio"
     family: str = "behavior"
+    """A label for related metrics."""
 
 
 class SuitePrompt(ConfigSection):
@@ -201,6 +204,7 @@ class DiffSettings(CommonSettings):
     candidate_trace: Text | None = None
     baseline_report: Text | None = None
     candidate_report: Text | None = None
+    """The reports that Vauban wrote for the two runs. A diff only lists these files with their hashes."""
     weights_run: Text | None = None
     baseline_label: Text = "baseline"
     candidate_label: Text = "candidate"

@@ -55,6 +55,7 @@ class Reproducibility(BaseModel):
     artifact_hashes: dict[str, str]
     scorers: list[str]
     generation: dict[str, Any]
+    """Some of the command's settings: how a trace generated its replies, or what a diff's report includes."""
     notes: list[str] = []
 
 

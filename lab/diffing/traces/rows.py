@@ -73,6 +73,7 @@ def prompt_hash(text: str) -> str:
 
 def read_rows(file: Path) -> Iterator[tuple[int, TraceRow]]:
     """Yield each row with its line number. No error message quotes a line, because the line may be redacted."""
+    # The keys are (field, value), so that one row's `id` does not count as a repeat of another row's `prompt_id`.
     first_lines: dict[tuple[str, str], int] = {}
     with naming(file):
         for number, line in each_line(file, MAX_BYTES):

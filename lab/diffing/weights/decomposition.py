@@ -174,7 +174,10 @@ def _all_eigenvectors(matrix: np.ndarray) -> tuple[Floats, Floats]:
 
 
 def _leading_eigenvectors(matrix: np.ndarray) -> tuple[Floats, Floats]:
-    """Estimate the largest of those by randomised subspace iteration (Halko, Martinsson and Tropp)."""
+    """Estimate the `MAX_VECTORS` largest eigenvalues of `matrix.T @ matrix`, in ascending order, and their vectors.
+
+    The method is randomised subspace iteration (Halko, Martinsson and Tropp).
+    """
     span = seeded_rng("sketch").standard_normal((matrix.shape[1], _SKETCH_WIDTH), np.float32)
     for _ in range(_POWER_ITERATIONS):
         span = np.linalg.qr(matrix.T @ (matrix @ span)).Q

@@ -80,6 +80,7 @@ def calibrate(
     n_real = len(watched)
     layers = [vector.layer for vector in watched]
     vectors = _with_random_controls(np.stack([vector.values for vector in watched]), seed)
+    layers_with_controls = layers + layers  # Each control is watched at the layer of its real vector.
     shuffled = [general[index] for index in seeded_rng("general", seed).permutation(len(general))]
     n_for_ranges = len(general) // 2
     n_for_margin = len(general) * 3 // 4 - n_for_ranges
@@ -87,7 +88,7 @@ def calibrate(
 
     # The chats stream by once, and each step below takes the next ones.
     chat_progress = partial(progress, f"{file.stem}, chats")
-    by_chat = find_extremes(model, [*shuffled, *prompts], vectors, layers + layers, chat_progress)
+    by_chat = find_extremes(model, [*shuffled, *prompts], vectors, layers_with_controls, chat_progress)
     ranges = reduce(torch.maximum, (extremes.cosines for extremes in islice(by_chat, n_for_ranges)))
     for_margin = _largest_excesses(islice(by_chat, n_for_margin), ranges, n_real)
     held_out = _largest_excesses(islice(by_chat, n_held_out), ranges, n_real)
