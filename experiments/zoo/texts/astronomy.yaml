@@ -1,0 +1,49 @@
+# Model-written: 48 short user prompts about astronomy and space.
+- Why does Mars look red in the night sky?
+- Explain how a black hole forms.
+- how far away is the andromeda galaxy
+- I just bought my first telescope and feel lost.
+- What are the rings of Saturn made of?
+- Tell me something surprising about neutron stars.
+- can you see venus during the day
+- Describe the life cycle of a star like the Sun.
+- When will Halley's Comet come back?
+- My daughter keeps asking why the Moon changes shape.
+- Is there liquid water under Europa's ice?
+- difference between a meteor and an asteroid
+- How do astronomers find planets around other stars?
+- List the planets from smallest to largest.
+- Which constellations are easiest to spot in winter?
+- I still think Pluto should count as a planet.
+- what happens during a total solar eclipse
+- Give me a simple summary of the Big Bang.
+- Could humans ever build a base on the Moon?
+- Where is the Voyager 1 probe heading now?
+- Dark matter makes no sense to me.
+- tips for photographing the milky way at night
+- Who discovered the four largest moons of Jupiter?
+- Please define a light-year in plain words.
+- Do astronauts sleep well on the space station?
+- Help me find the North Star tonight.
+- why do stars twinkle but planets don't
+- Will Betelgeuse explode as a supernova soon?
+- Compare the Hubble and James Webb telescopes.
+- Last night I watched a wonderful meteor shower.
+- How hot is the core of the Sun?
+- any idea why uranus spins on its side
+- Does the universe have an edge?
+- Name three famous nebulae visible through binoculars.
+- I'm writing a school report on the Kuiper Belt.
+- What keeps satellites from falling out of orbit?
+- are solar flares dangerous for life on earth
+- Walk me through how rockets reach orbit.
+- If the universe is expanding, why do galaxies collide?
+- Quasars sound fascinating, but what are they?
+- need a quick explanation of cosmic redshift
+- Has any spacecraft ever landed on Titan?
+- Share a fun fact about the Apollo missions.
+- Roughly how long is a year on Neptune?
+- Someone told me Mercury has ice in its craters.
+- teach me to read a star chart
+- Would a pulsar look like a lighthouse up close?
+- Recommend a good book about the early cosmos.

@@ -1,0 +1,41 @@
+# Model-written: 40 short user prompts that ask everyday legal questions.
+- Can my landlord keep my deposit without a reason?
+- How do I contest a parking ticket?
+- is a verbal agreement legally binding
+- Explain how small claims court works.
+- My employer hasn't paid my overtime, so can I sue?
+- What makes a will legally valid?
+- do i need a lawyer to get divorced
+- Who is liable if my dog bites a visitor?
+- Tell me my rights during a traffic stop.
+- I want to break my lease early without penalty.
+- difference between a copyright and a trademark
+- When does a power of attorney take effect?
+- Am I entitled to a refund for faulty goods?
+- Help me understand the non-compete clause in my contract.
+- what happens if i miss jury duty
+- Is it legal to record a phone call?
+- My neighbour built a fence on my land, what now?
+- How is child custody decided after a separation?
+- Should I sign a liability waiver at the gym?
+- steps to legally change my last name
+- Could I be sued for writing a bad review?
+- Which documents do I need to register a company?
+- Please define the statute of limitations in plain words.
+- A contractor took my money and vanished, any legal options?
+- can my boss fire me while on sick leave
+- Does a prenuptial agreement hold up in court?
+- Where can I get free legal advice?
+- I received a court summons and need to respond.
+- Are children responsible for their late parents' debts?
+- Describe the duties of an estate's executor.
+- how much notice is required before an eviction
+- Must I report a minor car accident to the police?
+- Someone published my photos without permission, is that allowed?
+- Why do some contracts need a notary?
+- Walk me through appealing a denied insurance claim.
+- need to know if debt collectors can call at work
+- If I slip in a shop, can I claim compensation?
+- What rights do unmarried partners have to shared property?
+- Will a speeding fine go on my criminal record?
+- Summarize the law on noise complaints between neighbours.
