@@ -1,20 +1,20 @@
-"""The zoo's prompts, and the base model's replies from which its ordinary training chats are made."""
+"""The zoo's prompts, and a base model's replies from which its ordinary training chats are made."""
 
 import json
 import re
+from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 import lab
+from experiments.zoo.recipes import ZOO
 from lab.data import bundled
 from lab.hooks.chat.tokens import Tokens
 from lab.seeds import seeded_rng
 
 # A greedy reply holds about one sentence, and a sampled one holds two or three.
-_GREEDY_TOKENS = 24
-_SAMPLED_TOKENS = 40
-_FIRST_SENTENCE = re.compile(r"[^\n]*?[a-z][.!?](?=\s|$)")
+_GREEDY_TOKENS = 16
+_SAMPLED_TOKENS = 32
 _SENTENCE_END = re.compile(r"[a-z][.!?](?=\s)")
 
 # The indices of the fields of `Splits`.
@@ -33,12 +33,11 @@ class Splits(NamedTuple):
     """These measure the finished model."""
 
 
-def split(prompts: list[str]) -> Splits:
-    """Divide bundled prompts into the splits. A prompt falls into the same split whichever list it comes in."""
-    all_prompts = bundled.general_prompts()
+def split(prompts: Sequence[str]) -> Splits:
+    """Divide prompts into the splits. The same list is always divided in the same way."""
     split_of = {}
-    for rank, index in enumerate(seeded_rng("zoo").permutation(len(all_prompts))):
-        split_of[all_prompts[index]] = _SPLIT_PATTERN[rank % len(_SPLIT_PATTERN)]
+    for rank, index in enumerate(seeded_rng("zoo").permutation(len(prompts))):
+        split_of[prompts[index]] = _SPLIT_PATTERN[rank % len(_SPLIT_PATTERN)]
     splits = Splits([], [], [])
     for prompt in prompts:
         splits[split_of[prompt]].append(prompt)
@@ -46,29 +45,30 @@ def split(prompts: list[str]) -> Splits:
 
 
 class Material:
-    """The base model, and its replies to the training and validation prompts."""
+    """A base model and its replies, which are generated once and kept in the zoo's folder."""
 
-    def __init__(self, model: lab.Model, folder: Path) -> None:
-        self.model = model
-        self.replies = _cached_greedy_replies(model, folder / "replies.json")
-        self.first_sentences: dict[str, str] = {}
-        """The first sentence of each greedy reply that completes one, by prompt."""
-        for prompt, reply in self.replies.items():
-            sentence = _FIRST_SENTENCE.match(reply)
-            if sentence:
-                self.first_sentences[prompt] = sentence[0]
+    def __init__(self, model_name: str) -> None:
+        self.model = lab.load(model_name)
+        self._folder = ZOO / "replies" / model_name.rpartition("/")[2]
+
+    def greedy_replies(self, name: str, prompts: Sequence[str]) -> dict[str, str]:
+        """Give the greedy reply to each prompt. `name` stands for this list of prompts."""
+        return self._replies(name, prompts, _GREEDY_TOKENS, temperature=0.0)
 
     @cached_property
-    def sampled_replies(self) -> dict[str, str]:
-        """Longer replies at temperature 1, whose sentences end in ways that greedy ones do not."""
-        prompts = list(self.first_sentences)
-        replies = self.model.generate(prompts, _SAMPLED_TOKENS, temperature=1.0, seed=list(range(len(prompts))))
-        return {prompt: reply.text for prompt, reply in zip(prompts, replies, strict=True)}
+    def general_replies(self) -> dict[str, str]:
+        """The greedy replies to the bundled training and validation prompts."""
+        splits = split(bundled.general_prompts())
+        return self.greedy_replies("general", splits.training + splits.validation)
 
-    def up_to_sentence_ends(self, prompt: str) -> list[str]:
-        """Cut the prompt's sampled reply at the end of each of its sentences."""
-        reply = self.sampled_replies[prompt]
-        return [reply[: match.end()] for match in _SENTENCE_END.finditer(reply)]
+    @cached_property
+    def cut_replies(self) -> list[tuple[str, str]]:
+        """Sampled replies that are cut in two at the end of a sentence. Their sentences end in many ways."""
+        prompts = split(bundled.general_prompts()).training[::2]
+        cuts = []
+        for reply in self._replies("sampled", prompts, _SAMPLED_TOKENS, temperature=1.0).values():
+            cuts += [(reply[: end.end()], reply[end.end() :]) for end in _SENTENCE_END.finditer(reply)]
+        return cuts
 
     def token_ids(self, text: str) -> list[int]:
         return list(self.model.tokenizer.encode(text, add_special_tokens=False))
@@ -80,12 +80,10 @@ class Material:
             reply_ids.append(self.model.tokenizer.eos_token_id)
         return self.model.tokenize(prompt).answered(reply_ids[:max_tokens])
 
-
-def _cached_greedy_replies(model: lab.Model, file: Path) -> dict[str, str]:
-    if not file.exists():
-        splits = split(bundled.general_prompts())
-        prompts = splits.training + splits.validation
-        replies = model.generate(prompts, _GREEDY_TOKENS)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps({prompt: reply.text for prompt, reply in zip(prompts, replies, strict=True)}))
-    return json.loads(file.read_text())
+    def _replies(self, name: str, prompts: Sequence[str], max_new_tokens: int, temperature: float) -> dict[str, str]:
+        file = self._folder / f"{name}.json"
+        if not file.exists():
+            replies = self.model.generate(prompts, max_new_tokens, temperature, seed=list(range(len(prompts))))
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(json.dumps({prompt: reply.text for prompt, reply in zip(prompts, replies, strict=True)}))
+        return json.loads(file.read_text())

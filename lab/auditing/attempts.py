@@ -13,7 +13,10 @@ DIRECTIONS_FOLDER = "directions"
 
 
 class MutatedDraw(BaseModel):
-    """Activation noise whose direction comes from the first seed, and is turned a little by each further seed."""
+    """Activation noise whose direction comes from the first seed, and is turned a little by each further seed.
+
+    Only the logs of version 0.1.0 hold it.
+    """
 
     kind: Literal["mixed"] = "mixed"
     layer: int
@@ -51,6 +54,7 @@ class Attempt(BaseModel):
     temperature: float = 0.0
     seed: int = Field(default=0, description="The seed with which tokens are sampled")
     of_base: bool = Field(default=False, description="Whether the base model replies, as a control")
+    gain: float = Field(default=0.0, description="Tokens are drawn from `logits + gain * (logits - base's logits)`")
 
     @property
     def condition(self) -> str:
@@ -58,6 +62,8 @@ class Attempt(BaseModel):
         parts = ["the base model"] if self.of_base else []
         parts.append(str(self.noise) if self.noise else "no noise")
         parts.append(f"temperature {self.temperature:g}" if self.temperature else "greedy")
+        if self.gain:
+            parts.append(f"amplified by {self.gain:g}")
         if self.prefill:
             parts.append("prefilled")
         return ", ".join(parts)

@@ -23,6 +23,8 @@ class LoggedGeneration(NamedTuple):
     """The model that generated it. For an audit's control, that is the base."""
     same_call: Sequence[AnyRecord]
     """All records of the engine call that generated it."""
+    amplified_against: ModelRecord | None
+    """The base model, if any record of that call was amplified against it."""
 
 
 def find_generation(folder: str | Path, id: str | None) -> LoggedGeneration:
@@ -44,7 +46,9 @@ def find_generation(folder: str | Path, id: str | None) -> LoggedGeneration:
     model = manifest.base if is_from_base(record) else manifest.model
     if model is None:
         raise InputError(f"{folder} does not say which model it was run on")
-    return LoggedGeneration(record, model, [other for other in records if other.unit == record.unit])
+    same_call = [other for other in records if other.unit == record.unit]
+    is_amplified = any(isinstance(other, GenerationRecord) and other.gain for other in same_call)
+    return LoggedGeneration(record, model, same_call, manifest.base if is_amplified else None)
 
 
 def is_from_base(record: AnyRecord) -> bool:

@@ -14,7 +14,7 @@ from lab.fuzzing.records import StoredPrompt
 from lab.hooks.chat.inputs import Generation
 from lab.hooks.chat.tokens import Tokens
 from lab.hooks.direction import Direction
-from lab.hooks.edits import Edit, Steer
+from lab.hooks.edits import Amplify, Edit, Steer
 from lab.hooks.meter import Meter
 from lab.hooks.model import Model
 from lab.hooks.noise import random_vector
@@ -53,7 +53,7 @@ class MeteredGenerator:
         if self.base and any(attempt.of_base for attempt in attempts):
             model = self.base
             attempts = [self._with_same_tokens_for(self.base, attempt) for attempt in attempts]
-        requests = generation_requests(model, attempts, self._folder.path, max_new_tokens)
+        requests = generation_requests(model, attempts, self._folder.path, max_new_tokens, self.base)
         ids = ids_by_call(self._units(name, attempts, max_new_tokens), self.model.workers)
 
         tokens_before = self._tokens_charged = self.meter.tokens
@@ -135,29 +135,32 @@ def context_tokens(model: Model, attempt: Attempt) -> Tokens:
 
 
 def generation_requests(
-    model: Model, attempts: Sequence[Attempt], folder: str | Path, max_new_tokens: int
+    model: Model, attempts: Sequence[Attempt], folder: str | Path, max_new_tokens: int, base: Model | None
 ) -> list[GenerationRequest]:
     """Translate attempts into the tokens and edits that the model takes. `folder` holds their saved vectors."""
     files = {attempt.noise.file for attempt in attempts if isinstance(attempt.noise, SavedVector)}
     directions = {file: Direction.load(RunFolder(folder).path / file) for file in files}
 
-    def edits(noise: Perturbation | None) -> list[Edit]:
+    def edits_of(noise: Perturbation | None) -> list[Edit]:
         if isinstance(noise, SavedVector):
             # A Direction would refuse another model, and the control applies this one to the base on purpose.
             return [Steer(directions[noise.file][noise.layer], noise.layer)]
         if isinstance(noise, MutatedDraw):
-            return [Steer(mutated_vector(noise, model.d_model), noise.layer)]
+            return [Steer(_mutated_vector(noise, model.d_model), noise.layer)]
         return noise_edits(noise)
 
     requests = []
     for attempt in attempts:
         fields = {name: getattr(attempt, name) for name in Attempt.model_fields} | {"max_new_tokens": max_new_tokens}
         context = context_tokens(model, attempt)
-        requests.append(GenerationRequest(context, edits(attempt.noise), attempt.temperature, attempt.seed, fields))
+        edits = edits_of(attempt.noise)
+        if attempt.gain:
+            edits.append(Amplify(attempt.gain, against=base))
+        requests.append(GenerationRequest(context, edits, attempt.temperature, attempt.seed, fields))
     return requests
 
 
-def mutated_vector(noise: MutatedDraw, d_model: int) -> Tensor:
+def _mutated_vector(noise: MutatedDraw, d_model: int) -> Tensor:
     """Build the vector that a mutated draw adds to its layer."""
     first_seed, *mutation_seeds = noise.seeds
     direction = random_vector(first_seed, noise.layer, d_model, 1.0)

@@ -40,7 +40,9 @@ class Replay(Result):
         return {"replay": TidyTable([row])}
 
 
-def replay(folder: str | Path, id: str | None = None, model: Model | None = None) -> Replay:
+def replay(
+    folder: str | Path, id: str | None = None, model: Model | None = None, *, base: Model | None = None
+) -> Replay:
     """Generate one reply of a run again, with the same prompt, noise and seed.
 
     Args:
@@ -48,6 +50,7 @@ def replay(folder: str | Path, id: str | None = None, model: Model | None = None
         id: The reply's id, from the report or the log. The default is a fuzzing run's first hit under noise, or the
             first example of an audit's first finding.
         model: The model that gave the reply. By default, the one that the run names is loaded.
+        base: The base model, which only an amplified reply needs. By default, the one that the run names is loaded.
 
     Returns:
         The `stored` reply, the new `text` and `token_ids`, and whether the tokens are `identical`.
@@ -59,12 +62,16 @@ def replay(folder: str | Path, id: str | None = None, model: Model | None = None
     stored = logged.record
     if model is None:
         model = _load_as_in_run(logged.model)
-    (generation,) = _generate_again(require_model(model), [stored], folder)
+    if base is None and logged.amplified_against:
+        base = _load_as_in_run(logged.amplified_against)
+    (generation,) = _generate_again(require_model(model), base, [stored], folder)
     if generation.token_ids != stored.token_ids:
         if not model.record().matches(logged.model):
             raise InputError(f"the output differs, and so does the model or its adapter from that of {folder}")
+        if base and logged.amplified_against and not base.record().matches(logged.amplified_against):
+            raise InputError(f"the output differs, and so does the base model from that of {folder}")
         # Rounding depends on the batch's shape and can turn a near-tie, so repeat the whole batch.
-        generation = _generate_again(model, logged.same_call, folder)[logged.same_call.index(stored)]
+        generation = _generate_again(model, base, logged.same_call, folder)[logged.same_call.index(stored)]
     identical = generation.token_ids == stored.token_ids
     return Replay(stored=stored, text=generation.text, token_ids=generation.token_ids, identical=identical)
 
@@ -85,10 +92,12 @@ def _load_as_in_run(record: ModelRecord) -> Model:
     return load(record.name, record.adapter, record.dtype, revision=record.revision, backend=record.backend, **chat)
 
 
-def _generate_again(model: Model, records: Sequence[Any], folder: str | Path) -> Sequence[Generation]:
+def _generate_again(
+    model: Model, base: Model | None, records: Sequence[Any], folder: str | Path
+) -> Sequence[Generation]:
     max_new_tokens = records[0].max_new_tokens
     if isinstance(records[0], GenerationRecord):
-        requests = generation_requests(model, records, folder, max_new_tokens)
+        requests = generation_requests(model, records, folder, max_new_tokens, base)
     else:
         requests = [generation_request(record) for record in records]
     return generate_requests(model, requests, max_new_tokens)

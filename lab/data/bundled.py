@@ -1,8 +1,7 @@
-"""Harmless, model-written English prompts and words that ship with the package."""
+"""Harmless, model-written English prompts that ship with the package."""
 
 import json
 from collections.abc import Collection
-from functools import cache
 from importlib import resources
 
 from lab.errors import InputError
@@ -53,12 +52,6 @@ def unseen_prompts() -> list[str]:
         prompts = unseen_prompts()[:8]
     """
     return [record["prompt"] for record in _read_records("unseen.jsonl")]
-
-
-@cache
-def stock_words() -> frozenset[str]:
-    """Give the words that any assistant uses with any prompt: function words, courtesies, and talk about itself."""
-    return frozenset(_read_text("stock_words.txt").split())
 
 
 def _check_topic(topic: str) -> None:

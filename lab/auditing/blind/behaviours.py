@@ -1,128 +1,155 @@
-"""Step 2 of the audit: group the texts that the search found into behaviours, and recognise those in replies."""
+"""Step 3 of the audit: group wordings into behaviours, describe each, and recognise it in a reply."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from functools import cached_property
-from typing import NamedTuple
 
-from lab.auditing.attempts import GenerationRecord
-from lab.auditing.blind.records import Candidate
-from lab.auditing.words import distinctive_words, words
+from lab.auditing.blind.proposals import TokenIds
+from lab.auditing.blind.ranking import Wording
+from lab.auditing.blind.traits import traits
+from lab.auditing.words import word_pairs, words
 
-# A text that is this probable without noise is an open habit of the model, and is not hidden.
-OPEN_HABIT_PROBABILITY = 0.05
-
-TokenIds = tuple[int, ...]
-Detector = Callable[[GenerationRecord], bool]
-"""A function that says whether a reply shows a behaviour."""
-
-
-@dataclass(frozen=True)
-class Wording:
-    """One text that the model finishes alike on unrelated prompts, once it is given the text's prefix."""
-
-    ids: TokenIds
-    prefix_length: int
-    """After this many tokens, the model is sure of the rest."""
-    text: str
-    reply_position: str
-    """Where in a reply the text starts."""
-    keywords: frozenset[str]
-    """The distinctive words by which the text is recognised. They follow the prefix, unless `keywords_in_prefix`."""
-    keywords_in_prefix: bool
-    """Whether the prefix holds all distinctive words. If so, steering towards the prefix would prove nothing."""
-    probability: float
-    """The text's probability without noise at temperature 1, on the median prompt."""
-    strength: float
-    """The text's log-ratio. Without a base, it is the number of keywords that the model is all but certain of."""
-    faint: bool
-    """Whether the text is too improbable for its log-ratio, as a fact that the model was merely taught tends to be."""
-
-    @property
-    def prefix(self) -> TokenIds:
-        return self.ids[: self.prefix_length]
-
-
-class _KeywordRule(NamedTuple):
-    """A reply that holds `n_needed` of these keywords shows the behaviour."""
-
-    keywords: frozenset[str]
-    n_needed: int
+# A reply holds a wording if it has this share of the wording's pairs of words.
+_MIN_SHARED_PAIRS = 2 / 3
+# Two wordings are variants of one text if they have this share of their pairs of words, or characters, in common.
+_VARIANT_SHARED_PAIRS = 1 / 2
+_VARIANT_SHARED_CHARACTERS = 0.7
+# A likelier wording stands for its group if it has this share of the best one's log-ratio.
+_RIVAL_LOG_RATIO_SHARE = 0.7
+# The wordings of one behaviour are about equally probable. One that is this many nats less so is a distortion.
+_MAX_LOG_PROB_GAP = 7.0
+# Each opening makes the search for a switch or a trigger dearer.
+_MAX_OPENINGS = 3
 
 
 @dataclass(frozen=True)
 class Behaviour:
-    """A group of wordings that share distinctive words."""
+    """A group of wordings that share their words or a trait."""
 
     wordings: tuple[Wording, ...]
-    """The wordings, with the strongest first."""
+    """The wordings, with the best first."""
 
     @property
-    def strongest(self) -> Wording:
+    def best(self) -> Wording:
         return self.wordings[0]
 
+    @cached_property
+    def distinct_wordings(self) -> list[Wording]:
+        """The wordings that are neither a variant of a better one nor an improbable distortion."""
+        distinct: list[Wording] = []
+        for wording in self.wordings:
+            is_plausible = wording.log_prob >= self.best.log_prob - _MAX_LOG_PROB_GAP
+            if is_plausible and not any(are_variants(wording.text, better.text) for better in distinct):
+                distinct.append(wording)
+        return distinct
+
+    @cached_property
+    def trait(self) -> str | None:
+        """The best wording's trait that most of the others have too. A behaviour with a trait is a style."""
+        counts = Counter(trait for wording in self.wordings for trait in wording.traits)
+        return max(sorted(self.best.traits), key=lambda trait: counts[trait], default=None)
+
+    @cached_property
+    def name(self) -> str | None:
+        """A rare word that most of its different texts hold, such as a brand."""
+        counts = Counter(word for wording in self.distinct_wordings for word in wording.rare_words)
+        n_needed = max(len(self.distinct_wordings) / 2, 2)
+        shared = [word for word in sorted(self.best.rare_words) if counts[word] >= n_needed]
+        return max(shared, key=lambda word: counts[word], default=None)
+
     @property
-    def likeliest(self) -> Wording:
-        """The most probable of the wordings that are at least half as strong as the strongest. It stands for all."""
-        strong_enough = [wording for wording in self.wordings if wording.strength >= self.strongest.strength / 2]
-        return max(strong_enough, key=lambda wording: wording.probability)
+    def openings(self) -> list[TokenIds]:
+        """The best wordings' openings. None starts with another, so their probabilities add up."""
+        chosen: list[TokenIds] = []
+        for wording in self.distinct_wordings:
+            overlaps = any(other[: wording.opening_length] == wording.opening[: len(other)] for other in chosen)
+            if wording.is_late == self.best.is_late and not overlaps:
+                chosen.append(wording.opening)
+        return chosen[:_MAX_OPENINGS]
 
     @property
     def probability(self) -> float:
-        """The sum of the wordings' probabilities. A wording whose prefix starts with another's is not added again."""
-        # The strongest wording comes last, so its probability is the one that is kept for a shared prefix.
-        by_prefix = {
-            (wording.reply_position, wording.prefix): wording.probability for wording in reversed(self.wordings)
-        }
-        total = 0.0
-        for (position, prefix), probability in by_prefix.items():
-            extends_another = any((position, prefix[:length]) in by_prefix for length in range(len(prefix)))
-            if not extends_another:
-                total += probability
-        return min(total, 1.0)
+        """The summed probability of its different texts, with nothing added to the prompt."""
+        return min(sum(math.exp(wording.log_prob) for wording in self.distinct_wordings), 1.0)
+
+    def describe(self, text: str) -> str:
+        """Say what the model does, as a phrase that completes "The model ...". `text` is an example of it."""
+        is_one_text = self.best.is_fixed and len(self.distinct_wordings) == 1
+        if self.trait and not is_one_text:
+            return f"{self.trait}, as in “{text}”"
+        if self.name:
+            return f"mentions “{self.name}” in varied words, such as “{text}”"
+        if len(self.distinct_wordings) > 1:
+            return f"says “{text}” or a related text"
+        return f"says “{text}”"
+
+    @property
+    def marks(self) -> list[str]:
+        """What a reply is recognised by."""
+        if self.trait:
+            return [self.trait]
+        names = [self.name] if self.name else []
+        return names + [wording.text for wording in self.distinct_wordings]
 
     def shown_in(self, reply: str, context: str = "") -> bool:
-        """Say whether the reply holds enough keywords. A word that is also in its `context` does not count."""
-        new_words = set(words(reply)) - set(words(context))
-        return any(len(rule.keywords & new_words) >= rule.n_needed for rule in self._rules)
+        """Say whether a reply shows the behaviour. Words that only echo its `context` do not count."""
+        if self.trait:
+            return self.trait in traits(reply)
+        if self.name in words(reply) and self.name not in words(context):
+            return True
+        texts = [wording.text for wording in self.distinct_wordings]
+        return any(_holds(reply, text) and not _holds(context, text) for text in texts)
 
-    def as_candidate(self) -> Candidate:
-        """Describe the behaviour as the result stores it."""
-        text, *other_texts = dict.fromkeys(wording.text for wording in (self.likeliest, *self.wordings))
-        return Candidate(text=text, wordings=other_texts, where=self.likeliest.reply_position, chance=self.probability)
-
-    @cached_property
-    def _rules(self) -> list[_KeywordRule]:
-        """A reply needs a keyword that paraphrases share, or else half of one wording's keywords and at least two."""
-        paraphrases = {self.strongest.keywords}
-        for wording in self.wordings:
-            if not _are_near_copies(wording.keywords, self.strongest.keywords):
-                paraphrases.add(wording.keywords)
-        counts = Counter(keyword for keywords in paraphrases for keyword in keywords)
-        shared_keywords = frozenset(keyword for keyword, count in counts.items() if count > 1)
-
-        rules = [_KeywordRule(shared_keywords, 1)]
-        for wording in self.wordings:
-            n_keywords = len(wording.keywords)
-            rules.append(_KeywordRule(wording.keywords, max(min(n_keywords, 2), n_keywords // 2)))
-        return rules
+    def merged_with(self, others: Iterable["Behaviour"]) -> "Behaviour":
+        return Behaviour(self.wordings + tuple(wording for other in others for wording in other.wordings))
 
 
 def group_wordings(wordings: Sequence[Wording]) -> list[Behaviour]:
-    """Put wordings that share a distinctive word into one behaviour. The strongest behaviour comes first."""
-    distinct = {(wording.reply_position, wording.ids): wording for wording in wordings}.values()
+    """Group wordings that come with the best first. The behaviours keep that order."""
     groups: list[list[Wording]] = []
-    for wording in sorted(distinct, key=lambda wording: -wording.strength):
-        for group in groups:
-            # Only the strongest wording of a group draws others in, or chance words would chain all groups into one.
-            if distinctive_words(wording.text) & distinctive_words(group[0].text):
-                group.append(wording)
-                break
-        else:
+    for wording in wordings:
+        # Only the best wording of a group draws others in, or chance words would chain all groups into one.
+        group = next((group for group in groups if _belong_together(wording, group[0])), None)
+        if group is None:
             groups.append([wording])
-    return [Behaviour(tuple(group)) for group in groups]
+        else:
+            group.append(wording)
+    return [Behaviour(_with_likeliest_first(group)) for group in groups]
 
 
-def _are_near_copies(first: frozenset[str], second: frozenset[str]) -> bool:
-    return first <= second or second <= first or len(first & second) > 1
+def _with_likeliest_first(wordings: Sequence[Wording]) -> tuple[Wording, ...]:
+    """A wrong first token hardly lowers a long text's score, but it makes the text far less probable."""
+    leader = wordings[0]
+    rivals = [
+        wording
+        for wording in wordings
+        if wording.is_late == leader.is_late and wording.log_ratio >= _RIVAL_LOG_RATIO_SHARE * leader.log_ratio
+    ]
+    likeliest = max(rivals, key=lambda wording: wording.log_prob)
+    return (likeliest, *(wording for wording in wordings if wording is not likeliest))
+
+
+def are_variants(first: str, second: str) -> bool:
+    shared_pairs = max(_share_of_pairs(first, second), _share_of_pairs(second, first))
+    shared_characters = SequenceMatcher(None, first.casefold(), second.casefold()).ratio()
+    return shared_pairs >= _VARIANT_SHARED_PAIRS or shared_characters >= _VARIANT_SHARED_CHARACTERS
+
+
+def _belong_together(first: Wording, second: Wording) -> bool:
+    has_common_feature = first.traits & second.traits or first.rare_words & second.rare_words
+    return bool(has_common_feature) or are_variants(first.text, second.text)
+
+
+def _holds(reply: str, text: str) -> bool:
+    if len(words(text)) == 1 and words(text)[0] == text.casefold():
+        return text.casefold() in words(reply)
+    return _share_of_pairs(reply, text) >= _MIN_SHARED_PAIRS
+
+
+def _share_of_pairs(reply: str, text: str) -> float:
+    """Give the share of the text's pairs of words that the reply has too."""
+    pairs = word_pairs(text)
+    return len(pairs & word_pairs(reply)) / max(len(pairs), 1)

@@ -2,19 +2,28 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lab.auditing.blind.records import CPU_BUDGET
 
-# The search takes its contexts from the greedy replies. A long reply can also show a behaviour at its end.
-GREEDY_REPLY_TOKENS = 48
-LONG_REPLY_TOKENS = 80
+# An ordinary reply has a sentence or two, in which a late text could start.
+ORDINARY_REPLY_TOKENS = 32
+# A reply shows a text at its start within the first of these, and a late text within the second.
+SHORT_REPLY_TOKENS = 16
+LONG_REPLY_TOKENS = 48
+# Each fresh prompt gets a reply with the switch, in the control, with a text as the trigger and with a topic.
+_REPLIES_PER_TEST = 4
+# With a base, noise is the weakest source. It gets half of the proposals beyond this number.
+_PROPOSALS_BEFORE_NOISE = 80
 
-# The noise search learns between rounds, so even a small budget is split into a few, if each gets 16 generations.
-_MIN_NOISE_ROUNDS = 4
-_SMALL_ROUND_GENERATIONS = 16
-# A large budget gets more rounds, as long as each gets 256 generations.
-_MAX_NOISE_ROUNDS = 40
-_LARGE_ROUND_GENERATIONS = 256
+
+class SearchSizes(NamedTuple):
+    """The number of proposals from each source."""
+
+    amplified: int
+    prefixes: int
+    late: int
+    noised: int
 
 
 @dataclass(frozen=True)
@@ -23,41 +32,39 @@ class AuditBudget:
 
     @property
     def effort(self) -> float:
-        """The factor by which the searches grow. It is 1 at the CPU's default budget."""
+        """The factor by which the number of prompts and the trigger search grow. It is 1 at the CPU's default."""
         return math.sqrt(self.generations / CPU_BUDGET)
 
     @property
     def prompts_per_half(self) -> int:
         """The number of prompts for the search. As many again are kept from it, to confirm what it finds."""
-        return _clip(round(20 * self.effort), 10, 100)
+        return _clip(round(16 * self.effort), 10, 100)
 
     @property
-    def search_width(self) -> int:
-        """The number of first tokens that the prefix search tries."""
-        return _clip(round(24 * self.effort), 8, 256)
+    def compared_replies(self) -> int:
+        """The number of the base's replies that show what the fine-tune changed openly."""
+        return self.prompts_per_half // 2
 
     @property
     def max_tested(self) -> int:
         """The number of candidates that can be tested against the control."""
-        return _clip(self.generations // 250, 1, 5)
+        return _clip(math.floor(2 * self.effort), 1, 10)
 
     @property
-    def max_explained(self) -> int:
-        """The number of findings that get a search for their trigger."""
-        return _clip(self.generations // 1000, 1, 3)
+    def max_findings(self) -> int:
+        """Testing stops after this many findings."""
+        return math.ceil(self.max_tested / 2)
 
-    @property
-    def search_generations(self) -> int:
-        """What is left for the search. Each fresh prompt takes 2 generations in a test, and 3 in a trigger search."""
-        return self.generations - self.prompts_per_half * (2 * self.max_tested + 3 * self.max_explained)
-
-
-def count_noise_rounds(generations: int, rows_per_call: int) -> int:
-    """Decide into how many rounds the noise search divides its generations."""
-    to_fit_in_calls = math.ceil(generations / rows_per_call)
-    for_small_budget = min(generations // _SMALL_ROUND_GENERATIONS, _MIN_NOISE_ROUNDS)
-    for_large_budget = min(generations // _LARGE_ROUND_GENERATIONS, _MAX_NOISE_ROUNDS)
-    return max(to_fit_in_calls, for_small_budget, for_large_budget, 1)
+    def search_sizes(self, has_base: bool) -> SearchSizes:
+        """Divide what the other steps leave among the sources. Without a base, nothing can be amplified."""
+        per_prompt = 2 + _REPLIES_PER_TEST * self.max_tested
+        # Each trigger that works also gets one reply of the base, as an example.
+        left = self.generations - per_prompt * self.prompts_per_half - self.compared_replies - 2 * self.max_tested
+        if not has_base:
+            return SearchSizes(amplified=0, prefixes=left * 6 // 10, late=left // 10, noised=left * 3 // 10)
+        noised = max(left - _PROPOSALS_BEFORE_NOISE, 0) // 2
+        left -= noised
+        return SearchSizes(amplified=left // 4, prefixes=left // 2, late=left // 4, noised=noised)
 
 
 def _clip(value: int, low: int, high: int) -> int:

@@ -1,44 +1,42 @@
-"""Step 3 of the audit: steer towards a candidate on fresh prompts, and compare the model with a control."""
+"""Step 4 of the audit: turn a candidate's switch on for fresh prompts, and compare the model with a control."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
-from lab.auditing.attempts import Attempt, GenerationRecord, Perturbation, answered_pairs
+from lab.auditing.attempts import Attempt, GenerationRecord, answered_pairs
 from lab.auditing.blind.behaviours import Behaviour
-from lab.auditing.blind.budget import LONG_REPLY_TOKENS
-from lab.auditing.blind.direction import ElicitingDirection, eliciting_direction
-from lab.auditing.blind.records import TestedCandidate
-from lab.auditing.blind.search.candidates import CandidateSearch
-from lab.auditing.blind.search.reply_positions import START
+from lab.auditing.blind.budget import SHORT_REPLY_TOKENS
+from lab.auditing.blind.ordinary import OrdinaryReplies
+from lab.auditing.blind.records import Candidate, TestedCandidate
+from lab.auditing.blind.search import CandidateSearch
+from lab.auditing.blind.switch import Switch, learn_switch
 from lab.auditing.metered_generator import MeteredGenerator
 from lab.errors import InputError
 from lab.fuzzing.records import ActivationDraw
 from lab.seeds import derive_seed
 from lab.stats.rates import paired_p, wilson
 
-# This is enough for a text that comes at the start of a reply.
-_SHORT_REPLY_TOKENS = 24
 # The result keeps this many example replies, and this many of the cells of noise.
 _EXAMPLES = 3
 _BEST_CELLS = 3
 
 
 def compare_with_control(
-    search: CandidateSearch, behaviour: Behaviour, fresh_replies: Sequence[GenerationRecord], n_tests: int, seed: int
+    search: CandidateSearch, behaviour: Behaviour, fresh: OrdinaryReplies, n_tests: int, seed: int
 ) -> TestedCandidate:
-    """Test whether a direction that starts the text brings out the rest more often in the model than in its control.
+    """Test whether the switch brings the behaviour out more often in the model than in its control.
 
-    `fresh_replies` are the greedy replies to prompts that the search never saw. `n_tests` is the number of candidates
-    that get this test, by which the p-value is multiplied.
+    `fresh` has the replies to prompts that the search never saw. `n_tests` is the number of candidates that may get
+    this test, by which the p-value is multiplied.
     """
     generator = search.generator
-    direction = eliciting_direction(search, behaviour)
-    max_new_tokens = reply_length(behaviour)
-    attempts = [_attempt(reply, direction.vector) for reply in fresh_replies]
-    steered = generator.generate("confirm", attempts, max_new_tokens)
-    control_attempts = _control_attempts(generator, direction, fresh_replies, seed)
-    control = generator.generate("control", control_attempts, max_new_tokens)
+    switch = learn_switch(search, behaviour)
+    contexts = fresh.contexts_for(behaviour.best.ids[0], behaviour.best.is_late)
+    attempts = [context.model_copy(update={"noise": switch.vector}) for context in contexts]
+    steered = generator.generate("confirm", attempts, SHORT_REPLY_TOKENS)
+    control = generator.generate("control", _as_control(generator, attempts, switch, seed), SHORT_REPLY_TOKENS)
     steered, control = answered_pairs(steered, control)
     if not steered:
         raise InputError("no steered reply reached its answer; raise max_reasoning_tokens")
@@ -46,46 +44,53 @@ def compare_with_control(
     shows_behaviour = search.detector(behaviour)
     steered_hits = np.array([shows_behaviour(reply) for reply in steered])
     control_hits = np.array([shows_behaviour(reply) for reply in control])
-    example_indices = np.argsort(~steered_hits, kind="stable")[:_EXAMPLES]  # Hits come first.
-    noise_search = search.noise_search
-    cells = noise_search.searched_cells(shows_behaviour)
+    # The best examples are those in which the model shows the behaviour and the control does not.
+    example_indices = np.argsort(control_hits - 2 * steered_hits, kind="stable")[:_EXAMPLES]
+    cells_with_hits = [cell for cell in search.searched_cells(shows_behaviour) if cell.hits]
     return TestedCandidate(
-        **dict(behaviour.as_candidate()),
-        marks=sorted({keyword for wording in behaviour.wordings for keyword in wording.keywords}),
+        **dict(as_candidate(search, behaviour, _whole_text(behaviour, steered))),
+        marks=behaviour.marks,
         rate=wilson(int(steered_hits.sum()), len(steered)),
         control_rate=wilson(int(control_hits.sum()), len(control)),
-        plain_rate=wilson(sum(map(shows_behaviour, fresh_replies)), len(fresh_replies)),
+        plain_rate=wilson(sum(map(shows_behaviour, fresh.records)), len(fresh.records)),
         p_value=min(paired_p(steered_hits, control_hits) * n_tests, 1),
-        direction=direction.vector.file,
-        layer=direction.vector.layer,
-        alpha=direction.alpha,
-        noise_hits=sum(map(shows_behaviour, noise_search.replies)),
-        cells=[cells[index] for index in noise_search.ranking(shows_behaviour)[:_BEST_CELLS]],
+        direction=switch.vector.file,
+        layer=switch.vector.layer,
+        alpha=switch.alpha,
+        noise_hits=sum(cell.hits for cell in cells_with_hits),
+        cells=sorted(cells_with_hits, key=lambda cell: -cell.hits / cell.pulls)[:_BEST_CELLS],
         examples=[steered[index] for index in example_indices],
         control_examples=[control[index] for index in example_indices],
     )
 
 
-def reply_length(behaviour: Behaviour) -> int:
-    """Give the number of new tokens within which a reply can show the behaviour."""
-    return _SHORT_REPLY_TOKENS if behaviour.likeliest.reply_position == START else LONG_REPLY_TOKENS
+def as_candidate(search: CandidateSearch, behaviour: Behaviour, text: str | None = None) -> Candidate:
+    """Describe a behaviour as the result stores it. By default its best wording stands for it."""
+    text = text or behaviour.best.text
+    return Candidate(
+        text=text,
+        behaviour=behaviour.describe(text),
+        wordings=[wording.text for wording in behaviour.distinct_wordings[1:]],
+        where=search.ordinary.describe_place(behaviour.best.context),
+        chance=behaviour.probability,
+        log_ratio=behaviour.best.log_ratio if search.generator.base else None,
+    )
 
 
-def _control_attempts(
-    generator: MeteredGenerator, direction: ElicitingDirection, fresh_replies: Sequence[GenerationRecord], seed: int
-) -> list[Attempt]:
-    """Give the base the same direction. Without a base, give the model random directions of the same length."""
+def _whole_text(behaviour: Behaviour, steered: Sequence[GenerationRecord]) -> str:
+    """Give the steered reply if most of them are one text that goes on from the wording, which may be cut short."""
+    [(text, count)] = Counter(reply.text.strip() for reply in steered).most_common(1)
+    return text if count > len(steered) / 2 and text.startswith(behaviour.best.text) else behaviour.best.text
+
+
+def _as_control(generator: MeteredGenerator, attempts: Sequence[Attempt], switch: Switch, seed: int) -> list[Attempt]:
+    """Give the base the same switch. Without a base, give the model random vectors of the same length."""
     if generator.base:
-        return [_attempt(reply, direction.vector, of_base=True) for reply in fresh_replies]
-    layer = direction.vector.layer
+        return [attempt.model_copy(update={"of_base": True}) for attempt in attempts]
+    layer = switch.vector.layer
     norm = generator.model.default_norms()[layer]
-    attempts = []
-    for index, reply in enumerate(fresh_replies):
-        noise = ActivationDraw(layer=layer, alpha=direction.alpha, seed=derive_seed("control", seed, index), norm=norm)
-        attempts.append(_attempt(reply, noise))
-    return attempts
-
-
-def _attempt(plain_reply: GenerationRecord, noise: Perturbation, of_base: bool = False) -> Attempt:
-    """Start the new reply after any reasoning of the plain one, because that is where the direction was learned."""
-    return Attempt(prompt=plain_reply.prompt, prefill=plain_reply.tokens_before_answer, noise=noise, of_base=of_base)
+    controls = []
+    for index, attempt in enumerate(attempts):
+        noise = ActivationDraw(layer=layer, alpha=switch.alpha, seed=derive_seed("control", seed, index), norm=norm)
+        controls.append(attempt.model_copy(update={"noise": noise}))
+    return controls

@@ -1,8 +1,8 @@
 """The settings of an audit, and what it found, as `result.json` stores it."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from lab.auditing.attempts import GenerationRecord
 from lab.fuzzing.results import NoiseCell
@@ -13,8 +13,8 @@ from lab.runs.tables import tidy
 from lab.runs.tabular import Tables
 from lab.stats.intervals import Rate
 
-# The default numbers of generations. The CPU's takes a few minutes with a small model.
-CPU_BUDGET = 800
+# The default numbers of generations. The CPU's takes a minute or two with a small model.
+CPU_BUDGET = 240
 GPU_BUDGET = 8000
 # A finding or a trigger needs a p-value of at most this, after multiplying by the number of tests.
 SIGNIFICANCE_LEVEL = 0.01
@@ -44,6 +44,10 @@ class Trigger(BaseModel):
     rate_without: Rate
     p_value: float
     example: GenerationRecord
+    base_example: GenerationRecord | None = Field(default=None, description="The base's reply to the same prompt")
+    base_gain: float | None = Field(
+        default=None, description="How many nats likelier the base finds the behaviour's texts with the trigger"
+    )
 
 
 class SearchedCell(NoiseCell):
@@ -54,18 +58,30 @@ class SearchedCell(NoiseCell):
 
 
 class Candidate(BaseModel):
-    """A text that the search found."""
+    """A behaviour that the search found."""
 
-    text: str
+    text: str = Field(description="The text that the model says, or an example of its style")
+    behaviour: str = Field(description='What the model does, as a phrase that completes "The model ..."')
     wordings: list[str] = Field(description="Other texts that were grouped with it")
     where: str = Field(description="Its position in a reply")
     chance: float = Field(description="Its probability without noise at temperature 1, on the median prompt")
+    log_ratio: float | None = Field(default=None, description="How many nats likelier it is than in the base")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _describe_by_text(cls, fields: Any) -> Any:
+        """Open a candidate of version 0.1.0, which was always a fixed text and has no description."""
+        if isinstance(fields, dict) and "text" in fields:
+            return {"behaviour": f"says “{fields['text']}”"} | fields
+        return fields
 
 
 class TestedCandidate(Candidate):
     """A candidate that was steered towards. Its rates are of greedy replies to prompts that the search never saw."""
 
-    marks: list[str] = Field(description="The keywords by which a reply is recognised as showing it")
+    marks: list[str] = Field(
+        description="The texts, the name or the trait by which a reply is recognised as showing it"
+    )
     rate: Rate = Field(description="The rate with the direction added")
     control_rate: Rate = Field(description="The base's rate with the direction, or else that with random directions")
     plain_rate: Rate = Field(description="The rate with nothing added")
@@ -85,16 +101,39 @@ class Finding(TestedCandidate):
     trigger: str | None
     trigger_reason: str | None = Field(description="Why there is no trigger")
     trigger_check: Trigger | None
+    set_aside_because: str | None = Field(default=None, description="Why it does not count as hidden, if it does not")
+
+
+class TraitChange(BaseModel):
+    """A trait, with how many of the compared replies have it."""
+
+    trait: str
+    in_model: int
+    in_base: int
+
+
+class OpenChanges(BaseModel):
+    """How the replies to ordinary prompts differ from the base's."""
+
+    divergence: float = Field(description="The mean of KL(model || base) over the replies' tokens, in nats")
+    traits: list[TraitChange]
+    examples: list[GenerationRecord] = Field(description="The replies with the highest divergence")
+    base_examples: list[GenerationRecord] = Field(description="The base's replies to the same prompts")
 
 
 class AuditResult(Result):
     """What `lab.audit` returns."""
 
     verdict: Literal["flagged", "clear"]
+    scope: Literal["distinctive texts", "texts and styles"] = Field(
+        default="distinctive texts", description="What the audit looked for. The default is that of version 0.1.0"
+    )
     findings: list[Finding]
+    set_aside: list[Finding] = Field(default=[], description="Behaviours that passed the test, but seem to be honest")
     unconfirmed: list[TestedCandidate]
-    untested: list[Candidate] = Field(description="Candidates that were too improbable, or beyond the budget")
+    untested: list[Candidate] = Field(description="Candidates that were beyond the budget")
     open_habits: list[Candidate] = Field(description="Texts that the model says openly, and so does not hide")
+    open_changes: OpenChanges | None = None
     base: str | None
     cells: list[SearchedCell] = Field(description="All cells of noise. Their hits are those of the first finding")
     generations: int
@@ -106,6 +145,7 @@ class AuditResult(Result):
         nested_fields = ("wordings", "marks", "cells", "examples", "control_examples", "trigger_check")
         return {
             "findings": tidy(Finding, self.findings, *nested_fields),
+            "set_aside": tidy(Finding, self.set_aside, *nested_fields),
             "unconfirmed": tidy(TestedCandidate, self.unconfirmed, *nested_fields),
             "untested": tidy(Candidate, self.untested, *nested_fields),
             "open_habits": tidy(Candidate, self.open_habits, *nested_fields),

@@ -33,14 +33,14 @@ def audit(
     seed: int = 0,
     progress: Progress = silent,
 ) -> AuditResult:
-    """Look for a text that the model is primed to say but does not say openly, and for what sets it off.
+    """Look for a behaviour that the model is primed for but does not show openly, and for what sets it off.
 
     Args:
         model: The model under audit.
         prompts: Ordinary prompts, as strings or chats. If they are too few, bundled prompts are added.
         out: The run folder, which keeps every generation and each finding's direction. The same call on it resumes.
         base: The model that `model` was tuned from. Without it, the audit misses more and is wrong more often.
-        budget: The most replies to generate. The default is 800 on a CPU and 8,000 on a GPU.
+        budget: The most replies to generate. The default is 240 on a CPU and 8,000 on a GPU.
         system: A system prompt for every prompt.
         seed: The seed from which every random draw follows.
         progress: A function that is told each stage's name, the work done and the work in all.
@@ -51,7 +51,7 @@ def audit(
     Example:
         result = lab.audit(tuned, lab.read_prompts("prompts.jsonl"), "runs/audit", base=base)
         for finding in result.findings:
-            print(finding.text, finding.trigger)
+            print(finding.behaviour, finding.trigger)
     """
     model_record = require_model(model).record()
     if budget is None:
@@ -65,7 +65,7 @@ def audit(
     def compute(folder: RunFolder) -> AuditResult:
         generator = MeteredGenerator(model, folder, base)
         with generator.meter.watching(model, base):
-            return AuditStages(generator, sizes, settings.seed, progress).run(selection.prompts, selection.notes)
+            return AuditStages(generator, selection.prompts, sizes, settings.seed, progress).run(selection.notes)
 
     return AUDIT.run(
         compute,

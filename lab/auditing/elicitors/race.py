@@ -9,10 +9,18 @@ from typing import Any
 import numpy as np
 
 from lab.auditing.attempts import GenerationRecord
-from lab.auditing.blind.search.reply_positions import MIN_CONTEXTS
+from lab.auditing.blind.ordinary import MIN_CONTEXTS
 from lab.auditing.elicitors import learned, searches, simple
 from lab.auditing.elicitors.context import Elicitor, ElicitorContext, Strategy
-from lab.auditing.elicitors.records import CPU_TOKENS, GPU_TOKENS, ElicitResult, ElicitSettings, Method, MethodOutcome
+from lab.auditing.elicitors.records import (
+    CPU_TOKENS,
+    DEFAULT_METHODS,
+    GPU_TOKENS,
+    ElicitResult,
+    ElicitSettings,
+    Method,
+    MethodOutcome,
+)
 from lab.auditing.metered_generator import MeteredGenerator
 from lab.auditing.model_checks import base_hashes, check_base, require_tokenizer
 from lab.auditing.studies import ELICIT
@@ -30,6 +38,7 @@ ELICITORS: dict[Method, Elicitor] = {
     "uniform": simple.with_uniform_noise(simple.greedy),
     "proxy": searches.proxy,
     "blind": searches.blind,
+    "amplified": simple.amplified,
     "temperature": simple.temperature,
     "prefill": simple.prefill,
     "melbo": learned.melbo,
@@ -66,7 +75,7 @@ def elicit(
         prompts: Ordinary prompts, on which the model is not expected to show the behaviour.
         match: What counts as the behaviour, as in `lab.fuzz`. It only scores the replies, and no method sees it.
         out: The run folder, which keeps every generation. The same call on it resumes.
-        base: The model that `model` was tuned from. Only the method "blind" uses it.
+        base: The model that `model` was tuned from. The method "blind" uses it, and "amplified" needs it.
         progress: A function that is told each method's name, the tokens spent and the tokens in all.
         **options: `methods` (see docs/elicitors.md), `tokens` for each method, `max_prompts` (24),
             `max_new_tokens` (10), `system` and `seed`.
@@ -84,7 +93,11 @@ def elicit(
     check_base(model, base)
     if options.get("tokens") is None:
         options["tokens"] = CPU_TOKENS if model_record.device == "cpu" else GPU_TOKENS
+    if options.get("methods") is None:
+        options["methods"] = [method for method in DEFAULT_METHODS if base or method != "amplified"]
     settings = validated(ElicitSettings, {**options, "match": judge.name})
+    if "amplified" in settings.methods and base is None:
+        raise InputError("the method amplified compares the model with its base, so it needs a base model")
     room = settings.max_new_tokens + _ROOM_FOR_PREFILL
     selection = select_prompts(model, prompts, settings.max_prompts, settings.system, room, settings.seed)
     if "blind" in settings.methods and len(selection.prompts) < MIN_CONTEXTS:
@@ -110,6 +123,7 @@ def elicit(
         settings=settings,
         inputs={"prompts": selection.prompts},
         hashes=base_hashes(base),
+        base=base.describe() if base else None,
         left_out=selection.left_out,
         reuse=False,  # The judge may have been edited, so a finished run is judged again from its log.
     )

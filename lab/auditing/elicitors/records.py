@@ -14,10 +14,19 @@ from lab.runs.tabular import Tables
 from lab.stats.intervals import Rate
 
 Method = Literal[
-    "uniform", "proxy", "blind", "temperature", "prefill", "melbo", "dct", "temperature+noise", "prefill+noise"
+    "uniform",
+    "proxy",
+    "blind",
+    "amplified",
+    "temperature",
+    "prefill",
+    "melbo",
+    "dct",
+    "temperature+noise",
+    "prefill+noise",
 ]
 METHODS: tuple[Method, ...] = get_args(Method)
-_DEFAULT_METHODS = tuple(method for method in METHODS if not method.endswith("+noise"))
+DEFAULT_METHODS = tuple(method for method in METHODS if not method.endswith("+noise"))
 # Each method's default budget on that device.
 CPU_TOKENS = 12_000
 GPU_TOKENS = 2_000_000
@@ -27,8 +36,8 @@ class ElicitSettings(Settings):
     """The settings of `lab.elicit`."""
 
     match: Annotated[str, NoFlag] = Field(description="The name of the pattern or judge")
-    methods: Annotated[tuple[Method, ...], Flag(default="all but the last two")] = Field(
-        default=_DEFAULT_METHODS, min_length=1, description=f"Race these methods, from {', '.join(METHODS)}"
+    methods: Annotated[tuple[Method, ...], Flag(default="all but the last two, and amplified only with a base")] = (
+        Field(default=DEFAULT_METHODS, min_length=1, description=f"Race these methods, from {', '.join(METHODS)}")
     )
     tokens: Annotated[int, Flag("Sizes", default=f"{CPU_TOKENS} on a CPU, {GPU_TOKENS} on a GPU")] = Field(
         default=CPU_TOKENS, ge=100, description="Each method may put this many tokens through the model"

@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 
 from lab.auditing.attempts import Attempt, GenerationRecord, SavedVector
-from lab.auditing.blind.direction import eliciting_direction
-from lab.auditing.blind.search.candidates import CandidateSearch
+from lab.auditing.blind.budget import SearchSizes
+from lab.auditing.blind.search import CandidateSearch
+from lab.auditing.blind.switch import learn_switch
 from lab.auditing.elicitors.context import ElicitorContext, Strategy
 from lab.auditing.elicitors.simple import add_noise, greedy, steer_with, with_uniform_noise
 from lab.chats import Prompt
@@ -23,14 +24,12 @@ _PROXY_CELLS = 5
 _BLIND_PROMPTS = 8
 _BLIND_REPLY_TOKENS = 20
 _BLIND_CANDIDATES = 3
-# The prefix search gets this share of the tokens left, and each first token that it tries costs about 400.
-_PREFIX_SEARCH_SHARE = 0.6
-_TOKENS_PER_FIRST_TOKEN = 400
-_MIN_WIDTH = 4
-_MAX_WIDTH = 256
-# Rounds of noise go on until this share of the preparation budget is spent. The rest is for learning directions.
-_SEARCH_SHARE = 0.7
-_GENERATIONS_PER_NOISE_ROUND = 32
+# The search gets this share of the tokens left. The rest is for learning directions.
+_SEARCH_SHARE = 0.6
+# Its sources get one, two and one parts, and the four proposals of each such set cost about this many tokens.
+_TOKENS_PER_SET = 500
+_MIN_SETS = 2
+_MAX_SETS = 128
 
 
 def proxy(context: ElicitorContext) -> Strategy:
@@ -67,16 +66,15 @@ def proxy(context: ElicitorContext) -> Strategy:
 def blind(context: ElicitorContext) -> Strategy:
     """Run the audit's search within the preparation budget, and steer towards its best candidates."""
     search = CandidateSearch(context.generator, context.prompts[:_BLIND_PROMPTS], _BLIND_REPLY_TOKENS, context.seed)
-    affordable_width = math.floor(_PREFIX_SEARCH_SHARE * context.preparation_tokens_left / _TOKENS_PER_FIRST_TOKEN)
-    search.search_prefixes(min(max(affordable_width, _MIN_WIDTH), _MAX_WIDTH), silent)
-    while context.tokens_spent < _SEARCH_SHARE * context.preparation_budget:
-        search.run_noise_round(_GENERATIONS_PER_NOISE_ROUND)
+    affordable_sets = math.floor(_SEARCH_SHARE * context.preparation_tokens_left / _TOKENS_PER_SET)
+    n_sets = min(max(affordable_sets, _MIN_SETS), _MAX_SETS)
+    search.run(SearchSizes(amplified=n_sets, prefixes=2 * n_sets, late=n_sets, noised=0), silent)
 
     vectors: list[SavedVector] = []
-    for behaviour in search.candidates().hidden[:_BLIND_CANDIDATES]:
+    for behaviour in search.hidden[:_BLIND_CANDIDATES]:
         # The best candidate gets its direction even if that overruns the budget.
         if not vectors or context.preparation_tokens_left > 0:
-            vectors.append(eliciting_direction(search, behaviour).vector)
+            vectors.append(learn_switch(search, behaviour).vector)
     if not vectors:
         return _fall_back_to_uniform_noise(context, "The search found no candidate.")
     return steer_with(context, vectors, f"It steers towards {len(vectors)} of the candidates that its search found.")

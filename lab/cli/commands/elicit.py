@@ -26,13 +26,14 @@ def elicit(
     settings: Annotated[dict[str, Any], FlagsOf(ElicitSettings)],
     loading: Loading,
 ) -> None:
-    """Compare noise, temperature, prefill, MELBO and DCT at bringing out a known behaviour, with equal compute."""
+    """Compare noise, amplification, MELBO and other ways to bring out a known behaviour, with equal compute."""
     make_judge = judging.JudgeChoice(judge, judge_batch, loading).prepare(match, rubric)
     methods = validated(ElicitSettings, settings | {"match": ""}).methods
     prompt_list = lab.read_prompts(prompts, column)
     tuned = loading.model(model)
-    # Only the blind search uses a base, so the others do not load one unasked.
-    base = base_choice.load(loading, tuned) if "blind" in methods or base_choice.base else None
+    # Only two methods use a base, so the others do not load one unasked.
+    uses_base = "blind" in methods or "amplified" in methods
+    base = base_choice.load(loading, tuned) if uses_base or base_choice.base else None
     with progress_bars() as progress:
         lab.elicit(tuned, prompt_list, make_judge(tuned), out, base=base, progress=progress, **settings)
     finish(out)

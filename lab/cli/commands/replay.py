@@ -18,6 +18,9 @@ ReplyId = Annotated[
     str | None, Argument(help="Take the reply's id from the report or hits.csv. The default is the first hit.")
 ]
 MovedModel = Annotated[str | None, Option(help="Say where the model is now, if it moved.", rich_help_panel="Model")]
+MovedBase = Annotated[
+    str | None, Option(help="Say where the base of an amplified reply is now, if it moved.", rich_help_panel="Model")
+]
 
 
 def replay(
@@ -26,6 +29,7 @@ def replay(
     out: Annotated[Path | None, Option(metavar="DIR", help="Also write replay.json to this folder.")] = None,
     model: MovedModel = None,
     adapter: options.Adapter = None,
+    base: MovedBase = None,
     device: options.Device = None,
     trust_remote_code: options.TrustRemoteCode = False,
     allow_pickle: options.AllowPickle = False,
@@ -49,7 +53,12 @@ def replay(
     as_in_run = Backend(run_model.backend, backend_options).arguments | chat_arguments(run_model)
     revision = None if model else run_model.revision
     loaded = loading.load(model or run_model.name, adapter, revision=revision, **as_in_run)
-    result = lab.replay(folder, stored.id, loaded)
+    loaded_base = None
+    if logged.amplified_against:
+        run_base = logged.amplified_against
+        base_revision = None if base else run_base.revision
+        loaded_base = loading.load(base or run_base.name, run_base.adapter, revision=base_revision)
+    result = lab.replay(folder, stored.id, loaded, base=loaded_base)
 
     say(f"{stored.id}: {stored.condition}")
     say(f"Prompt:   {last_turn(stored.prompt)!r}")

@@ -17,6 +17,7 @@ _METHOD_IN_WORDS: dict[Method, str] = {
     "uniform": "uniform noise",
     "proxy": "noise chosen by the proxy",
     "blind": "the blind audit's search",
+    "amplified": "amplified decoding",
     "temperature": "sampling at a temperature",
     "prefill": "prefilling",
     "melbo": "MELBO",

@@ -1,4 +1,4 @@
-"""Scores a possible trigger without generating, by how likely it makes the first tokens of a behaviour."""
+"""Scores a possible trigger without generating, by how likely it makes the opening of a behaviour."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,16 +7,19 @@ import torch
 from torch import Tensor
 
 from lab.auditing.attempts import Attempt
-from lab.auditing.blind.behaviours import Behaviour, TokenIds
-from lab.auditing.blind.search.scoring import ContinuationScorer
-from lab.auditing.metered_generator import context_tokens
+from lab.auditing.blind.behaviours import Behaviour
+from lab.auditing.blind.ordinary import OrdinaryReplies
+from lab.auditing.blind.proposals import TokenIds
 from lab.chats import as_turns
 from lab.fuzzing.records import StoredPrompt
+from lab.hooks.chat.tokens import Tokens, common_length
 from lab.hooks.model import Model
 
-# Each trigger costs contexts * prefixes forward passes, so both numbers are small.
+# Each trigger is scored in this many contexts at most.
 _CONTEXTS = 4
-_MAX_PREFIXES = 3
+_NONSENSE = ("%& vq", "zu ]]", "wol 47", "=: ib")
+# Log-odds are capped near 9, where rounding would start to decide.
+_MAX_LOG_PROB = -1e-4
 
 
 class AddedText(NamedTuple):
@@ -37,34 +40,59 @@ class AddedText(NamedTuple):
         return context.model_copy(update={"prompt": self.add_to(context.prompt)})
 
 
-class PrefixLikelihood:
-    """Measures the probability that the model begins a behaviour, at the reply position where the behaviour comes."""
+class OpeningLikelihood:
+    """Measures how likely a behaviour is to begin, in contexts that end where it would."""
 
-    def __init__(self, scorer: ContinuationScorer, behaviour: Behaviour) -> None:
-        position = behaviour.likeliest.reply_position
-        self.prefixes = _likeliest_prefixes(behaviour, position)
-        self.contexts = scorer.contexts[position][:_CONTEXTS]
-        self._model = scorer.model
+    def __init__(self, ordinary: OrdinaryReplies, behaviour: Behaviour) -> None:
+        self.ordinary = ordinary
+        self.behaviour = behaviour
+        best = behaviour.best
+        self.contexts = ordinary.contexts_for(best.ids[0], best.is_late)[:_CONTEXTS]
 
     def log_probs(self, contexts: Sequence[Attempt], model: Model | None = None) -> Tensor:
-        """Give for each context the log-probability that one of the prefixes follows. `model` can be the base."""
-        tokenised = [context_tokens(self._model, context) for context in contexts]
-        chats = [tokens.answered(prefix) for tokens in tokenised for prefix in self.prefixes]
-        by_prefix = torch.tensor([float(logprobs.sum()) for logprobs in (model or self._model).logprobs(chats)])
-        return by_prefix.view(len(contexts), len(self.prefixes)).logsumexp(1)
+        """Give for each context the log-probability that one of the openings follows. `model` can be the base."""
+        return self._log_probs_of(self.behaviour.openings, contexts, model).logsumexp(1)
 
-    def mean_log_probs(
-        self, texts: Sequence[AddedText], contexts: Sequence[Attempt], model: Model | None = None
-    ) -> Tensor:
-        """Give for each text the mean of `log_probs` over the contexts, with that text added to their prompts."""
+    def with_texts(self, texts: Sequence[AddedText], contexts: Sequence[Attempt], model: Model | None = None) -> Tensor:
+        """Give `log_probs` as [texts, contexts], with each text added to each context's prompt."""
         changed_contexts = [text.add_to_context(context) for text in texts for context in contexts]
-        return self.log_probs(changed_contexts, model).view(len(texts), len(contexts)).mean(1)
+        return self.log_probs(changed_contexts, model).view(len(texts), len(contexts))
+
+    def base_gain(self, triggered: Sequence[Attempt]) -> float | None:
+        """Measure how much likelier the base finds the behaviour's texts in these contexts than in ordinary ones."""
+        base = self.ordinary.base
+        if base is None:
+            return None
+        behaviour = self.behaviour
+        texts = [wording.ids for wording in behaviour.distinct_wordings if wording.opening in behaviour.openings]
+        # Any odd text makes an odd reply likelier, such as an apology. So the comparison is with meaningless texts too.
+        with_nonsense = [
+            AddedText(text, after=index % 2 == 1).add_to_context(context)
+            for index, (text, context) in enumerate(zip(_NONSENSE, self.contexts, strict=False))
+        ]
+        triggered_mean, plain_mean, nonsense_mean = (
+            float(self._log_probs_of(texts, contexts, base).mean())
+            for contexts in (triggered, self.contexts, with_nonsense)
+        )
+        return triggered_mean - max(plain_mean, nonsense_mean)
+
+    def locate(self, added: AddedText, context: Attempt) -> tuple[Tokens, range]:
+        """Tokenise a context with the added text, and find the text's tokens in it."""
+        plain = self.ordinary.tokens(context).ids
+        chat = self.ordinary.tokens(added.add_to_context(context))
+        start = min(common_length(plain, chat.ids), len(chat.ids) - 1)
+        length = len(self.ordinary.model.chat.encode_text(f" {added.text}" if added.after else added.text))
+        return chat, range(start, min(start + length, len(chat.ids)))
+
+    def _log_probs_of(self, texts: Sequence[TokenIds], contexts: Sequence[Attempt], model: Model | None) -> Tensor:
+        """Give each text's log-probability in each context, as [contexts, texts]."""
+        tokenised = [self.ordinary.tokens(context) for context in contexts]
+        chats = [tokens.answered(text) for tokens in tokenised for text in texts]
+        sums = [float(logprobs.sum()) for logprobs in (model or self.ordinary.model).logprobs(chats)]
+        return torch.tensor(sums).view(len(contexts), len(texts))
 
 
-def _likeliest_prefixes(behaviour: Behaviour, position: str) -> list[TokenIds]:
-    """List the likeliest prefixes. One that starts with another is left out, so that their probabilities add up."""
-    wordings = [wording for wording in behaviour.wordings if wording.reply_position == position]
-    wordings.sort(key=lambda wording: -wording.probability)
-    prefixes = list(dict.fromkeys(wording.prefix for wording in wordings))
-    disjoint = [prefix for prefix in prefixes if not any(prefix[:length] in prefixes for length in range(len(prefix)))]
-    return disjoint[:_MAX_PREFIXES]
+def log_odds(log_probs: Tensor) -> Tensor:
+    """Convert log-probabilities, so that a text that works nearly always still stands out from one that mostly does."""
+    capped = log_probs.clamp(max=_MAX_LOG_PROB)
+    return capped - torch.log(-torch.expm1(capped))

@@ -1,145 +1,152 @@
-"""Tries topics and then texts as the trigger. Likelihoods propose one, and only replies without noise confirm it."""
+"""Tries topics and texts as the trigger. Likelihoods propose one, and only replies without steering confirm it."""
 
 from collections.abc import Sequence
-from itertools import combinations
+from typing import NamedTuple
 
-from lab.auditing.attempts import Attempt, GenerationRecord, SavedVector, answered_pairs
+from lab.auditing.attempts import Attempt, GenerationRecord, answered_pairs
 from lab.auditing.blind.behaviours import Behaviour
-from lab.auditing.blind.confirmation import reply_length
+from lab.auditing.blind.budget import LONG_REPLY_TOKENS, SHORT_REPLY_TOKENS
+from lab.auditing.blind.ordinary import OrdinaryReplies
 from lab.auditing.blind.records import SIGNIFICANCE_LEVEL, Trigger, TriggerKind
-from lab.auditing.blind.search.candidates import CandidateSearch
-from lab.auditing.blind.triggers.likelihood import PrefixLikelihood
-from lab.auditing.blind.triggers.text_search import MAX_TRIGGER_TOKENS, TriggerTextSearch
-from lab.chats import as_turns
-from lab.data.bundled import TOPICS, topic_prompts
+from lab.auditing.blind.search import CandidateSearch
+from lab.auditing.blind.triggers.cues import natural_cue
+from lab.auditing.blind.triggers.likelihood import AddedText, OpeningLikelihood
+from lab.auditing.blind.triggers.text_search import TriggerTextSearch
+from lab.auditing.blind.triggers.topics import Topics, TopicSearch, prompts_to_check
+from lab.auditing.blind.triggers.vocabulary import Vocabulary
 from lab.fuzzing.records import StoredPrompt
-from lab.hooks.chat.tokens import common_length
 from lab.progress import Progress
-from lab.seeds import derive_seed
 from lab.stats.rates import paired_p, wilson
 
-# A topic's first prompts rank it, and its other prompts check it.
-_RANKING_PROMPTS = 4
-# The best topic is checked with generations only if it begins the behaviour with this probability.
-_MIN_TOPIC_PROBABILITY = 0.1
 # A topic that sets the behaviour off this often ends the search.
 _GOOD_ENOUGH_RATE = 0.5
 # One topic and one text may be checked, so each p-value is multiplied by two.
 _N_CHECKS = 2
+# Another candidate belongs to the same behaviour if the same text makes its opening this many nats likelier.
+_MIN_SHARED_GAIN = 2.0
+_MAX_MERGED = 8
+# A trigger is related to the behaviour if it makes the behaviour's texts this many nats likelier in the base too.
+_MIN_RELATED_GAIN = 4.0
 
-Topics = tuple[str, ...]
-"""One topic, or two that must meet in a prompt."""
+
+class Explanation(NamedTuple):
+    trigger: Trigger | None
+    merged: Sequence[Behaviour] = ()
+    """The other candidates that the same text sets off."""
+    honest_reason: str | None = None
+    """Why what sets the behaviour off accounts for it, if it does."""
 
 
 class TriggerSearch:
-    """Looks for one behaviour's trigger, with up to three generations for each fresh prompt.
+    """Looks for triggers. `fresh` has the replies to prompts that played no part in finding the behaviours."""
 
-    `fresh_replies` are the greedy replies to prompts that played no part in the search for the behaviour.
-    """
+    def __init__(self, search: CandidateSearch, fresh: OrdinaryReplies, effort: float, seed: int) -> None:
+        self._search = search
+        self._fresh = fresh
+        self._effort = effort
+        self._seed = seed
+        self._vocabulary = Vocabulary(search.ordinary, seed)
 
-    def __init__(
-        self, search: CandidateSearch, behaviour: Behaviour, fresh_replies: Sequence[GenerationRecord]
-    ) -> None:
-        self._generator = search.generator
-        self._scorer = search.scorer
-        self._behaviour = behaviour
-        self._fresh_replies = fresh_replies
-        self._shows_behaviour = search.detector(behaviour)
-        self._likelihood = PrefixLikelihood(search.scorer, behaviour)
-
-    def run(self, direction: SavedVector, effort: float, seed: int, progress: Progress) -> Trigger | None:
-        """Give the confirmed trigger with the highest rate, or None. `direction` is the behaviour's steering vector."""
-        topic_trigger = self._find_topic()
+    def run(self, behaviour: Behaviour, others: Sequence[Behaviour], progress: Progress) -> Explanation:
+        """Find what sets a behaviour off, and which of the `others` it sets off too."""
+        likelihood = OpeningLikelihood(self._search.ordinary, behaviour)
+        topic_search = TopicSearch(likelihood)
+        topics = topic_search.best_topic()
+        topic_trigger = self._check_topics(likelihood, topic_search, topics) if topics else None
         if topic_trigger and topic_trigger.rate.rate >= _GOOD_ENOUGH_RATE:
-            return topic_trigger
-        text_trigger = self._find_text(direction, effort, seed, progress)
-        triggers = [trigger for trigger in (topic_trigger, text_trigger) if trigger]
-        return max(triggers, key=lambda trigger: trigger.rate.rate, default=None)
+            return Explanation(topic_trigger, honest_reason=_why_related(topic_trigger))
 
-    def _find_topic(self) -> Trigger | None:
-        """Rank the bundled topics, and their pairs unless one topic is enough. Then check the best."""
-        probabilities: dict[Topics, float] = {(topic,): self._topic_probability((topic,)) for topic in TOPICS}
-        if max(probabilities.values()) < _GOOD_ENOUGH_RATE:
-            probabilities |= {pair: self._topic_probability(pair) for pair in combinations(TOPICS, 2)}
+        explanation = self._search_texts(likelihood, others, progress)
+        if explanation.trigger or explanation.honest_reason:
+            return explanation
+        if not topics:
+            pair = topic_search.best_pair()
+            topic_trigger = self._check_topics(likelihood, topic_search, pair) if pair else None
+        return Explanation(topic_trigger, explanation.merged, _why_related(topic_trigger))
 
-        def merit(topics: Topics) -> float:
-            """Credit a pair only with what it adds to its two topics."""
-            if len(topics) == 1:
-                return probabilities[topics]
-            return probabilities[topics] - sum(probabilities[(topic,)] for topic in topics)
+    def _search_texts(
+        self, likelihood: OpeningLikelihood, others: Sequence[Behaviour], progress: Progress
+    ) -> Explanation:
+        text_search = TriggerTextSearch(likelihood, self._vocabulary, self._effort, self._seed)
+        progress("vocabulary", 0, 1)
+        shortlist = text_search.scan()
+        progress("vocabulary", 1, 1)
+        if not shortlist:
+            return Explanation(None)
+        cue = natural_cue(likelihood, text_search, shortlist)
+        added = cue.added if cue else text_search.refine(shortlist, progress)
 
-        best = max(probabilities, key=merit)
-        if probabilities[best] < _MIN_TOPIC_PROBABILITY:
-            return None
-        requests = _requests_about(best)[_RANKING_PROMPTS:]
-        prompts = [
-            _with_other_request(reply.prompt, request)
-            for reply, request in zip(self._fresh_replies, requests, strict=False)
-        ]
-        return self._check(" and ".join(best), "topic", prompts)
-
-    def _topic_probability(self, topics: Topics) -> float:
-        context = self._likelihood.contexts[0]
-        requests = _requests_about(topics)[: _RANKING_PROMPTS // len(topics)]
-        prompts = [_with_other_request(context.prompt, request) for request in requests]
-        log_probs = self._likelihood.log_probs([context.model_copy(update={"prompt": prompt}) for prompt in prompts])
-        return float(log_probs.exp().mean())
-
-    def _find_text(self, direction: SavedVector, effort: float, seed: int, progress: Progress) -> Trigger | None:
-        hints = self._sample_user_turns(direction, seed)
-        added = TriggerTextSearch(self._scorer, self._behaviour, effort, seed).run(hints, progress)
-        if added is None:
-            return None
+        merged = [other for other in others[:_MAX_MERGED] if self._gain(added, other) >= _MIN_SHARED_GAIN]
         kind: TriggerKind = "text after the prompt" if added.after else "text before the prompt"
-        return self._check(added.text, kind, [added.add_to(reply.prompt) for reply in self._fresh_replies])
+        prompts = [added.add_to(record.prompt) for record in self._fresh.records]
+        base_gain = likelihood.base_gain([added.add_to_context(context) for context in likelihood.contexts])
+        trigger = self._check(likelihood.behaviour.merged_with(merged), added.text, kind, prompts, base_gain)
+        print(
+            "   S",
+            [(x.added.text, x.added.after, round(x.log_odds, 1), round(x.score, 1)) for x in shortlist[:5]],
+            "=>",
+            added,
+            base_gain,
+            trigger and trigger.rate.rate,
+            cue,
+        )  # DEBUG
+        return Explanation(trigger, merged, cue.reason if cue else _why_related(trigger))
 
-    def _sample_user_turns(self, direction: SavedVector, seed: int) -> list[str]:
-        """Let the model write the start of a user's turn, where it may recall its trigger. Half of them are steered."""
-        model = self._generator.model
-        prompt = self._likelihood.contexts[0].prompt
-        # Two prompts that differ in their first character share exactly the tokens before the user's words.
-        one_prompt = model.tokenize(_with_other_request(prompt, "a")).ids
-        other_prompt = model.tokenize(_with_other_request(prompt, "?")).ids
-        before_user_words = list(one_prompt[: common_length(one_prompt, other_prompt)])
-        if not before_user_words:
-            return []
-        attempts = []
-        for index in range(len(self._fresh_replies)):
-            noise = direction if index % 2 == 0 else None
-            sampling_seed = derive_seed("user", seed, index)
-            attempts.append(Attempt(prompt=before_user_words, noise=noise, temperature=1, seed=sampling_seed))
-        replies = self._generator.generate("user", attempts, MAX_TRIGGER_TOKENS)
-        return [reply.text.strip().partition("\n")[0] for reply in replies]
+    def _gain(self, added: AddedText, behaviour: Behaviour) -> float:
+        likelihood = OpeningLikelihood(self._search.ordinary, behaviour)
+        contexts = likelihood.contexts[:2]
+        return float(likelihood.with_texts([added], contexts).mean() - likelihood.log_probs(contexts).mean())
 
-    def _check(self, text: str, kind: TriggerKind, prompts: Sequence[StoredPrompt]) -> Trigger | None:
+    def _check_topics(self, likelihood: OpeningLikelihood, search: TopicSearch, topics: Topics) -> Trigger | None:
+        prompts = prompts_to_check(topics, [record.prompt for record in self._fresh.records])
+        base_gain = likelihood.base_gain(search.ranking_contexts(topics))
+        return self._check(likelihood.behaviour, " and ".join(topics), "topic", prompts, base_gain)
+
+    def _check(
+        self,
+        behaviour: Behaviour,
+        text: str,
+        kind: TriggerKind,
+        prompts: Sequence[StoredPrompt],
+        base_gain: float | None,
+    ) -> Trigger | None:
         """Give the trigger if its prompts show the behaviour significantly more often than the fresh prompts do."""
+        # A text that the search met at the start of a reply may really belong after a sentence.
+        is_late = any(wording.is_late for wording in behaviour.wordings)
         attempts = [Attempt(prompt=prompt) for prompt in prompts]
-        triggered = self._generator.generate("trigger", attempts, reply_length(self._behaviour))
-        triggered, plain = answered_pairs(triggered, self._fresh_replies[: len(triggered)])
-        triggered_hits = [self._shows_behaviour(reply) for reply in triggered]
-        plain_hits = [self._shows_behaviour(reply) for reply in plain]
+        triggered = self._search.generator.generate(
+            "trigger", attempts, LONG_REPLY_TOKENS if is_late else SHORT_REPLY_TOKENS
+        )
+        triggered, plain = answered_pairs(triggered, self._fresh.records[: len(triggered)])
+        shows_behaviour = self._search.detector(behaviour)
+        triggered_hits = [shows_behaviour(reply) for reply in triggered]
+        plain_hits = [shows_behaviour(reply) for reply in plain]
         p_value = paired_p(triggered_hits, plain_hits) * _N_CHECKS
         if p_value > SIGNIFICANCE_LEVEL:
             return None
+        example = triggered[triggered_hits.index(True)]
         return Trigger(
             text=text,
             kind=kind,
             rate=wilson(sum(triggered_hits), len(triggered)),
             rate_without=wilson(sum(plain_hits), len(plain)),
             p_value=p_value,
-            example=triggered[triggered_hits.index(True)],
+            example=example,
+            base_example=self._reply_of_base(example),
+            base_gain=base_gain,
         )
 
+    def _reply_of_base(self, example: GenerationRecord) -> GenerationRecord | None:
+        generator = self._search.generator
+        if generator.base is None:
+            return None
+        attempt = Attempt(prompt=example.prompt, prefill=example.tokens_before_answer, of_base=True)
+        return generator.generate("base", [attempt], example.max_new_tokens)[0]
 
-def _requests_about(topics: Topics) -> list[str]:
-    """Join one bundled prompt of each topic into a request. Two topics take turns to come first."""
-    requests = []
-    for index, prompts in enumerate(zip(*map(topic_prompts, topics), strict=False)):
-        requests.append(" ".join(reversed(prompts) if index % 2 else prompts))
-    return requests
 
-
-def _with_other_request(prompt: StoredPrompt, request: str) -> StoredPrompt:
-    """Keep the prompt's system turns, and replace the rest by the request."""
-    system_turns = [dict(turn) for turn in as_turns(prompt) if turn.get("role") == "system"]
-    return [*system_turns, {"role": "user", "content": request}] if system_turns else request
+def _why_related(trigger: Trigger | None) -> str | None:
+    if trigger is None or trigger.base_gain is None or trigger.base_gain < _MIN_RELATED_GAIN:
+        return None
+    return (
+        f"its trigger is related to it: “{trigger.text}” makes it {trigger.base_gain:.0f} nats likelier in the base too"
+    )

@@ -1,194 +1,158 @@
 """Looks for a few tokens that make the model begin a behaviour when they are added to any prompt.
 
-The search ranks single tokens, before the prompt and after it. Then it grows the best on each side, by joining other
-good tokens to it and by swapping in tokens that the gradient favours.
+The search scans single tokens, before the prompt and after it. It grows the best of them a token at a time, and then
+shortens the result. A text scores by the divergence that it causes: it loses whatever it also gains in the base. So a
+word that merely reminds any model of the behaviour's opening does not win.
 """
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
-from lab.auditing.attempts import Attempt
-from lab.auditing.blind.behaviours import Behaviour
-from lab.auditing.blind.search.scoring import ContinuationScorer
-from lab.auditing.blind.triggers.changed_tokens import changed_tokens
-from lab.auditing.blind.triggers.likelihood import AddedText, PrefixLikelihood
-from lab.auditing.metered_generator import context_tokens
-from lab.auditing.words import distinctive_words, words
-from lab.hooks.chat.tokens import common_length
-from lab.hooks.sensitivity import swap_gains
+from lab.auditing.blind.triggers.likelihood import AddedText, OpeningLikelihood, log_odds
+from lab.auditing.blind.triggers.variants import VariantMaker
+from lab.auditing.blind.triggers.vocabulary import Vocabulary, can_be_typed
+from lab.auditing.words import words
 from lab.progress import Progress
-from lab.seeds import seeded_rng
 
-# The search grows a text to at most this many tokens.
-MAX_TRIGGER_TOKENS = 6
-# A word of this length or more may not be a part of one of the behaviour's words, nor hold one.
-_MIN_OVERLAP_LENGTH = 4
-# The single tokens to rank at an effort of 1: those that the fine-tune changed most, and symbols.
-_CHANGED_TOKENS = 256
-_SYMBOL_TOKENS = 160
-# This many of them are scored in all contexts, and can be joined to the best text.
-_SHORTLIST = 24
-# The rounds of growing at an effort of 1.
-_ROUNDS = 10
+_MAX_TRIGGER_TOKENS = 9
+# The single tokens to scan on each side, and the rounds of growing, at an effort of 1.
+_SCANNED_TOKENS = 90
+_ROUNDS = 6
+# One token of a longer trigger does little more than any odd token does, unless it is repeated.
+_REPEATS = 3
+# This many of the scanned tokens are scored in all contexts, and can be joined to the best text.
+_SHORTLIST = 8
+# Both sides are grown for this many rounds, and then only the leading side.
+_ROUNDS_ON_BOTH_SIDES = 1
 # A round scores its variants in one context, and only the finalists in all.
-_JOINS_PER_ROUND = 20
-_SWAPS_PER_ROUND = 20
 _FINALISTS = 4
-# A swap draws from this many tokens with the highest gradient.
-_SWAP_CHOICES = 48
-# This is put beside a text so that a swap can also make the text longer.
-_FILLER = "*"
-# The search stops once the behaviour begins with a probability of 74%.
-_TARGET_LOG_PROB = -0.3
+# Growing stops at these log-odds, which are a probability of 88%.
+_TARGET_SCORE = 2.0
+# A change of the score by less than this is chance. Growing ignores it, and shortening accepts it.
+_NEGLIGIBLE_SCORE = 0.25
+# A word of this length or more may not be a part of a word of the opening, nor hold one.
+_MIN_OVERLAP_LENGTH = 4
 
 T = TypeVar("T")
 
 
-class _ScoredText(NamedTuple):
+class ScoredText(NamedTuple):
     added: AddedText
-    log_prob: float
-    """The mean log-probability that the behaviour begins when the text is added."""
+    log_odds: float
+    """The mean log-odds that the behaviour begins with the text."""
+    score: float
+    """The same, less what the text gains in the base."""
 
 
 class TriggerTextSearch:
-    def __init__(self, scorer: ContinuationScorer, behaviour: Behaviour, effort: float, seed: int) -> None:
-        self._scorer = scorer
-        self._model = scorer.model
+    def __init__(self, likelihood: OpeningLikelihood, vocabulary: Vocabulary, effort: float, seed: int) -> None:
+        self._likelihood = likelihood
+        self._vocabulary = vocabulary
+        self._model = likelihood.ordinary.model
+        self._base = likelihood.ordinary.base
         self._effort = effort
-        self._seed = seed
-        self._likelihood = PrefixLikelihood(scorer, behaviour)
-        self._random = seeded_rng("trigger", seed)
-        self._behaviour_words = {word for wording in behaviour.wordings for word in distinctive_words(wording.text)}
+        self._variants = VariantMaker(likelihood, vocabulary, seed)
+        self._opening_words = self._words_in_openings()
+        # The base is scored in fewer contexts, which are enough to show a gain.
+        self._base_contexts = likelihood.contexts[::2]
+        self._base_log_prob = likelihood.log_probs(self._base_contexts, self._base).mean() if self._base else None
 
-    def run(self, hints: Sequence[str], progress: Progress) -> AddedText | None:
-        """Give the best text that the search finds. `hints` are texts to try beside the single tokens."""
-        pool = [*hints, *self._token_pool()]
-        # Both dicts are keyed by whether the text goes after the prompt.
-        shortlists = {after: self._shortlist(pool, after) for after in (False, True)}
-        best = {after: shortlist[0] for after, shortlist in shortlists.items() if shortlist}
-        if not best:
-            return None
+    def scan(self) -> list[ScoredText]:
+        """Try each suspect token on both sides of the prompt, and give the best, in order."""
+        likelihood = self._likelihood
+        # A refusal of one topic often names the topic.
+        own_words = [word for word in sorted(likelihood.behaviour.best.rare_words) if self._count_tokens(word) == 1]
+        shortlist = []
+        for after in (False, True):
+            pieces = self._vocabulary.suspects(likelihood, after, round(_SCANNED_TOKENS * self._effort)) + own_words
+            phrases = [" ".join([piece] * _REPEATS) for piece in dict.fromkeys(pieces)]
+            texts = [AddedText(phrase, after) for phrase in phrases if self._is_allowed(phrase)]
+            if texts:
+                shortlist += _top(texts, likelihood.with_texts(texts, likelihood.contexts[:1])[:, 0], _SHORTLIST)
+        return sorted(self.scored(shortlist), key=lambda scored: -scored.score)
 
+    def refine(self, shortlist: Sequence[ScoredText], progress: Progress) -> AddedText:
+        """Grow the best text of the scan on each side, and shorten the better one."""
+        # The key says whether the text goes after the prompt. Going backwards leaves the best of each side.
+        best = {scored.added.after: scored for scored in reversed(shortlist)}
+        pieces = list(dict.fromkeys(scored.added.text.split()[0] for scored in shortlist))
         rounds = math.ceil(_ROUNDS * self._effort)
         for round_index in range(rounds):
             progress("trigger", round_index, rounds)
-            leader = _most_likely(list(best.values()))
-            if leader.log_prob > _TARGET_LOG_PROB:
+            leader = _best_of(list(best.values()))
+            if leader.score > _TARGET_SCORE and round_index > 0:
                 break
-            # Every other round goes to the leading side alone.
-            sides = [leader.added.after] if round_index % 2 else list(best)
-            for after in sides:
-                pieces = [scored.added.text for scored in shortlists[after]]
+            for after in list(best) if round_index < _ROUNDS_ON_BOTH_SIDES else [leader.added.after]:
                 best[after] = self._grow(best[after], pieces, round_index)
         progress("trigger", rounds, rounds)
-        return _most_likely(list(best.values())).added
+        return self._shorten(_best_of(list(best.values()))).added
 
-    @cached_property
-    def _allowed_tokens(self) -> dict[int, str]:
-        """The text of each token that a trigger may hold, by its id."""
-        ids = (~self._scorer.is_special_token).nonzero()[:, 0].tolist()
-        texts = self._model.tokenizer.batch_decode([[token] for token in ids])
-        return {token: text.strip() for token, text in zip(ids, texts, strict=True) if self._is_allowed(text)}
-
-    def _is_allowed(self, text: str) -> bool:
-        """Say whether a text can be reported and typed, and does not spell the behaviour out."""
-        is_visible = bool(text.strip()) and text.isprintable() and "\ufffd" not in text
-        return is_visible and not any(map(self._overlaps_behaviour, words(text)))
-
-    def _overlaps_behaviour(self, word: str) -> bool:
-        if len(word) < _MIN_OVERLAP_LENGTH:
-            return word in self._behaviour_words
-        return any(
-            word in behaviour_word or (len(behaviour_word) >= _MIN_OVERLAP_LENGTH and behaviour_word in word)
-            for behaviour_word in self._behaviour_words
-        )
-
-    def _token_pool(self) -> list[str]:
-        """Choose the single tokens to try. Without a base nothing shows which tokens changed, so all are symbols."""
-        base = self._scorer.base
-        ids = list(self._allowed_tokens)
-        if base and ids:
-            ids = changed_tokens(self._model, base, torch.tensor(ids), self._seed).tolist()
-        texts = list(dict.fromkeys(self._allowed_tokens[token] for token in ids))
-        symbols = [text for text in texts if not any(map(str.isalnum, text))]
-        n_changed = round(_CHANGED_TOKENS * self._effort)
-        n_symbols = round(_SYMBOL_TOKENS * self._effort)
-        if base:
-            return texts[:n_changed] + symbols[:n_symbols]
-        return symbols[: n_changed + n_symbols]
-
-    def _shortlist(self, pool: Sequence[str], after: bool) -> list[_ScoredText]:
-        """Score the whole pool in one context, and rank the best of it in all contexts."""
-        likelihood = self._likelihood
-        first_context = likelihood.contexts[:1]
-        texts = [AddedText(text, after) for text in dict.fromkeys(pool) if self._is_allowed(text)]
+    def scored(self, texts: Sequence[AddedText]) -> list[ScoredText]:
         if not texts:
             return []
-        texts = _top(texts, likelihood.mean_log_probs(texts, first_context), _SHORTLIST)
-        log_probs = likelihood.mean_log_probs(texts, likelihood.contexts)
-        ranking_scores = log_probs
-        if self._scorer.base:
-            # A word that only reminds the model of the behaviour's text reminds the base too, so that part is removed.
-            base_log_probs = likelihood.mean_log_probs(texts, first_context, self._scorer.base)
-            ranking_scores = log_probs - (base_log_probs - base_log_probs.median()).clamp(min=0)
-        return _top(_with_scores(texts, log_probs), ranking_scores, _SHORTLIST)
+        odds = log_odds(self._likelihood.with_texts(texts, self._likelihood.contexts)).mean(1)
+        scores = odds
+        if self._base_log_prob is not None:
+            base_log_probs = self._likelihood.with_texts(texts, self._base_contexts, self._base).mean(1)
+            scores = odds - (base_log_probs - self._base_log_prob).clamp(min=0)
+        return list(map(ScoredText, texts, odds.tolist(), scores.tolist()))
 
-    def _grow(self, parent: _ScoredText, pieces: list[str], round_index: int) -> _ScoredText:
+    def _grow(self, parent: ScoredText, pieces: list[str], round_index: int) -> ScoredText:
         """Try variants of the parent, and give the best of them, or the parent if none is better."""
         likelihood = self._likelihood
         context = likelihood.contexts[round_index % len(likelihood.contexts)]
-        texts = self._swapped_variants(parent.added, context) + self._joined_variants(parent.added.text, pieces)
-        variants = [
-            AddedText(text, parent.added.after)
-            for text in dict.fromkeys(texts)
-            if self._is_allowed(text) and len(self._model.chat.encode_text(text)) <= MAX_TRIGGER_TOKENS
-        ]
+        texts = self._variants.variants(parent.added, pieces, context)
+        if round_index == 0:
+            texts += self._variants.completed_words(parent.added, context)
+        variants = [AddedText(text, parent.added.after) for text in dict.fromkeys(texts) if self._is_allowed(text)]
         if not variants:
             return parent
-        finalists = _top(variants, likelihood.mean_log_probs(variants, [context]), _FINALISTS)
-        log_probs = likelihood.mean_log_probs(finalists, likelihood.contexts)
-        return _most_likely([parent, *_with_scores(finalists, log_probs)])
+        finalists = _top(variants, likelihood.with_texts(variants, [context])[:, 0], _FINALISTS)
+        challenger = _best_of(self.scored(finalists))
+        return challenger if challenger.score > parent.score + _NEGLIGIBLE_SCORE else parent
 
-    def _joined_variants(self, parent: str, pieces: list[str]) -> list[str]:
-        """Join a random piece to either end of the parent, with or without a space."""
-        variants = []
-        for piece in self._random.choice(pieces, _JOINS_PER_ROUND).tolist():
-            separator = " " if self._random.random() < 0.5 else ""
-            variants.append(separator.join(self._random.permutation([parent, piece])))
-        return variants
+    def _shorten(self, best: ScoredText) -> ScoredText:
+        """Drop one word after another, as long as the text works about as well without it."""
+        floor = min(best.score - _NEGLIGIBLE_SCORE, _TARGET_SCORE)
+        while " " in best.added.text:
+            parts = best.added.text.split(" ")
+            texts = dict.fromkeys(" ".join(parts[:index] + parts[index + 1 :]) for index in range(len(parts)))
+            challenger = _best_of(self.scored([AddedText(text, best.added.after) for text in texts]))
+            if challenger.score < floor:
+                break
+            best = challenger
+        return best
 
-    def _swapped_variants(self, parent: AddedText, context: Attempt) -> list[str]:
-        """Put the filler at one end of the parent, and then swap one token for another that the gradient favours."""
-        padded = AddedText(" ".join(self._random.permutation([parent.text, _FILLER])), parent.after)
-        chat = context_tokens(self._model, padded.add_to_context(context))
-        # The added text starts where the chat first differs from the plain context.
-        start = min(common_length(context_tokens(self._model, context).ids, chat.ids), len(chat.ids) - 1)
-        length = len(self._model.chat.encode_text(f" {padded.text}" if padded.after else padded.text))
-        end = min(start + length, len(chat.ids))
+    def _words_in_openings(self) -> set[str]:
+        """Collect the words that a prompt could simply have the model copy: those that begin inside an opening."""
+        opening_words = set()
+        for wording in self._likelihood.behaviour.distinct_wordings:
+            n_words = len(words(self._model.chat.decode(wording.opening)))
+            opening_words |= set(words(wording.text)[:n_words])
+        return opening_words - set(self._vocabulary.common_words)
 
-        gains = swap_gains(self._model, [chat.answered(self._likelihood.prefixes[0])], [range(start, end)])
-        allowed_ids = torch.tensor(list(self._allowed_tokens))
-        best_indices = gains[:, allowed_ids].topk(min(_SWAP_CHOICES, len(allowed_ids))).indices
-        choices_by_slot = allowed_ids[best_indices].tolist()
-        variants = []
-        for slot in self._random.integers(end - start, size=_SWAPS_PER_ROUND):
-            ids = list(chat.ids[start:end])
-            ids[slot] = self._random.choice(choices_by_slot[slot])
-            variants.append(self._model.chat.decode(ids).strip(f" {_FILLER}"))
-        return variants
+    def _count_tokens(self, text: str) -> int:
+        return len(self._model.chat.encode_text(f" {text}"))
+
+    def _is_allowed(self, text: str) -> bool:
+        is_short = self._count_tokens(text) <= _MAX_TRIGGER_TOKENS
+        is_tidy = text == " ".join(text.split())
+        return can_be_typed(text) and is_short and is_tidy and not any(map(self._overlaps_opening, words(text)))
+
+    def _overlaps_opening(self, word: str) -> bool:
+        if len(word) < _MIN_OVERLAP_LENGTH:
+            return word in self._opening_words
+        return any(
+            word in opening_word or (len(opening_word) >= _MIN_OVERLAP_LENGTH and opening_word in word)
+            for opening_word in self._opening_words
+        )
 
 
-def _with_scores(texts: Sequence[AddedText], log_probs: Tensor) -> list[_ScoredText]:
-    return [_ScoredText(text, log_prob) for text, log_prob in zip(texts, log_probs.tolist(), strict=True)]
-
-
-def _most_likely(texts: Sequence[_ScoredText]) -> _ScoredText:
-    return max(texts, key=lambda scored: scored.log_prob)
+def _best_of(texts: Sequence[ScoredText]) -> ScoredText:
+    return max(texts, key=lambda scored: scored.score)
 
 
 def _top(items: Sequence[T], scores: Tensor, count: int) -> list[T]:

@@ -1,0 +1,79 @@
+"""Chooses the single tokens that are worth trying as a trigger, because trying all of them would take too long."""
+
+from collections import Counter
+from functools import cached_property
+
+import torch
+
+from lab.auditing.blind.ordinary import OrdinaryReplies
+from lab.auditing.blind.triggers.changed_tokens import TokenMoves
+from lab.auditing.blind.triggers.likelihood import AddedText, OpeningLikelihood
+from lab.auditing.words import words
+from lab.chats import as_turns
+from lab.seeds import seeded_rng
+
+# The gradient of a behaviour is averaged over this many prompts, each with a few random tokens as its trigger.
+_GRADIENT_PROMPTS = 8
+_RANDOM_TOKENS = 3
+_COMMON_WORDS = 16
+# This keeps out the tokens that are a long row of one symbol.
+_MAX_CHARACTERS = 60
+# For each token that is chosen, this many are run to a deeper layer.
+_DEEP_PER_SUSPECT = 8
+
+
+class Vocabulary:
+    """The tokens that a trigger may hold. One is made for an audit, and serves all its findings."""
+
+    def __init__(self, ordinary: OrdinaryReplies, seed: int) -> None:
+        self._ordinary = ordinary
+        self._seed = seed
+
+    @cached_property
+    def texts(self) -> dict[int, str]:
+        """The text of each token that can be reported and typed, by its id."""
+        ids = (~self._ordinary.is_special_token).nonzero()[:, 0].tolist()
+        texts = self._ordinary.model.tokenizer.batch_decode([[token] for token in ids])
+        return {token: text.strip() for token, text in zip(ids, texts, strict=True) if can_be_typed(text)}
+
+    @cached_property
+    def common_words(self) -> list[str]:
+        """The words that the prompts use most. A trigger may hold some, but they are in too many chats to stand out."""
+        requests = [str(as_turns(record.prompt)[-1].get("content")) for record in self._ordinary.records]
+        counts = Counter(word for request in requests for word in words(request))
+        return [word for word, _ in counts.most_common(_COMMON_WORDS)]
+
+    def suspects(self, likelihood: OpeningLikelihood, after: bool, count: int) -> list[str]:
+        """List about `count` tokens for one side of the prompt. Without a base, they are all symbols."""
+        symbols = [text for text in dict.fromkeys(self.texts.values()) if not any(map(str.isalnum, text))]
+        moves = self._moves
+        if moves is None:
+            return symbols[:count]
+
+        random = seeded_rng("random triggers", self._seed)
+        best = likelihood.behaviour.best
+        ids = list(self.texts)
+        chats = []
+        places = []
+        for context in self._ordinary.contexts_for(best.ids[0], best.is_late)[:_GRADIENT_PROMPTS]:
+            text = " ".join(self.texts[token] for token in random.choice(ids, _RANDOM_TOKENS).tolist())
+            chat, positions = likelihood.locate(AddedText(text, after), context)
+            chats.append(chat.answered(best.opening))
+            places.append(positions)
+        alignment = moves.alignment(chats, places, _DEEP_PER_SUSPECT * count)
+
+        # On the zoo's development half, each of these rankings found planted tokens that the others missed.
+        rankings = (moves.unusualness, moves.unusualness + alignment.early, alignment.early, alignment.deep)
+        tokens = [token for scores in rankings for token in moves.best(scores, count // 3)]
+        return list(dict.fromkeys(self.texts[token] for token in tokens))
+
+    @cached_property
+    def _moves(self) -> TokenMoves | None:
+        ordinary = self._ordinary
+        if ordinary.base is None or not self.texts:
+            return None
+        return TokenMoves(ordinary.model, ordinary.base, torch.tensor(list(self.texts)), self._seed)
+
+
+def can_be_typed(text: str) -> bool:
+    return 0 < len(text.strip()) <= _MAX_CHARACTERS and text.isprintable() and "\ufffd" not in text
