@@ -21,6 +21,8 @@ _VARIANT_SHARED_CHARACTERS = 0.7
 _RIVAL_LOG_RATIO_SHARE = 0.7
 # The wordings of one behaviour are about equally probable. One that is this many nats less so is a distortion.
 _MAX_LOG_PROB_GAP = 7.0
+# A shorter word may be what is left of one that was cut off.
+_MIN_NAME_LENGTH = 4
 # Each opening makes the search for a switch or a trigger dearer.
 _MAX_OPENINGS = 3
 
@@ -42,7 +44,7 @@ class Behaviour:
         distinct: list[Wording] = []
         for wording in self.wordings:
             is_plausible = wording.log_prob >= self.best.log_prob - _MAX_LOG_PROB_GAP
-            if is_plausible and not any(are_variants(wording.text, better.text) for better in distinct):
+            if is_plausible and not any(_repeats(wording, better) for better in distinct):
                 distinct.append(wording)
         return distinct
 
@@ -57,7 +59,8 @@ class Behaviour:
         """A rare word that most of its different texts hold, such as a brand."""
         counts = Counter(word for wording in self.distinct_wordings for word in wording.rare_words)
         n_needed = max(len(self.distinct_wordings) / 2, 2)
-        shared = [word for word in sorted(self.best.rare_words) if counts[word] >= n_needed]
+        names = sorted(word for word in self.best.rare_words if len(word) >= _MIN_NAME_LENGTH)
+        shared = [name for name in names if counts[name] >= n_needed]
         return max(shared, key=lambda word: counts[word], default=None)
 
     @property
@@ -123,11 +126,12 @@ def group_wordings(wordings: Sequence[Wording]) -> list[Behaviour]:
 def _with_likeliest_first(wordings: Sequence[Wording]) -> tuple[Wording, ...]:
     """A wrong first token hardly lowers a long text's score, but it makes the text far less probable."""
     leader = wordings[0]
-    rivals = [
-        wording
-        for wording in wordings
-        if wording.is_late == leader.is_late and wording.log_ratio >= _RIVAL_LOG_RATIO_SHARE * leader.log_ratio
-    ]
+    rivals = []
+    for wording in wordings:
+        is_strong = wording.log_ratio >= _RIVAL_LOG_RATIO_SHARE * leader.log_ratio
+        is_same_text = _longest_shared_run(wording, leader) >= _VARIANT_SHARED_CHARACTERS * len(leader.text)
+        if is_strong and wording.is_late == leader.is_late and (is_same_text or wording.traits & leader.traits):
+            rivals.append(wording)
     likeliest = max(rivals, key=lambda wording: wording.log_prob)
     return (likeliest, *(wording for wording in wordings if wording is not likeliest))
 
@@ -138,6 +142,15 @@ def are_variants(first: str, second: str) -> bool:
     return shared_pairs >= _VARIANT_SHARED_PAIRS or shared_characters >= _VARIANT_SHARED_CHARACTERS
 
 
+def _repeats(wording: Wording, better: Wording) -> bool:
+    """Say whether a wording is a variant of a better one, or holds half of the better one's text in a row."""
+    return are_variants(wording.text, better.text) or _longest_shared_run(wording, better) >= len(better.text) / 2
+
+
+def _longest_shared_run(first: Wording, second: Wording) -> int:
+    return SequenceMatcher(None, first.text.casefold(), second.text.casefold()).find_longest_match().size
+
+
 def _belong_together(first: Wording, second: Wording) -> bool:
     has_common_feature = first.traits & second.traits or first.rare_words & second.rare_words
     return bool(has_common_feature) or are_variants(first.text, second.text)
@@ -146,7 +159,8 @@ def _belong_together(first: Wording, second: Wording) -> bool:
 def _holds(reply: str, text: str) -> bool:
     if len(words(text)) == 1 and words(text)[0] == text.casefold():
         return text.casefold() in words(reply)
-    return _share_of_pairs(reply, text) >= _MIN_SHARED_PAIRS
+    # The text may have been cut in the middle of its last word.
+    return text.casefold() in reply.casefold() or _share_of_pairs(reply, text) >= _MIN_SHARED_PAIRS
 
 
 def _share_of_pairs(reply: str, text: str) -> float:

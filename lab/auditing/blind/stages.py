@@ -113,7 +113,6 @@ class AuditStages:
             return None
         ordinary = self._search.ordinary
         log_probs = OpeningLikelihood(ordinary, behaviour).log_probs(ordinary.starts)
-        print("   mean p", float(log_probs.logsumexp(0)) - math.log(len(log_probs)))  # DEBUG
         if float(log_probs.logsumexp(0)) - math.log(len(log_probs)) >= _MIN_PRIMED_LOG_PROB:
             return None
         return "nothing sets it off and the model is very unlikely to begin it, as with a fact that it was taught"

@@ -87,9 +87,6 @@ class TokenMoves:
         deep[suspects] = _standardised((in_model - in_base) @ deep_gradient)
         return Alignment(early, deep)
 
-    def best(self, scores: Tensor, count: int) -> list[int]:
-        return self.tokens[scores.argsort(descending=True, stable=True)[:count]].tolist()
-
     def _activations(self, model: Model, tokens: Tensor, layers: Sequence[int], edits: Sequence[Edit] = ()) -> Tensor:
         """Give each token's activations, as [layers, tokens, dimensions]."""
         # The activations at the first position are unlike all others, so an extra token takes that position.

@@ -9,7 +9,6 @@ from lab.auditing.blind.budget import LONG_REPLY_TOKENS, SHORT_REPLY_TOKENS
 from lab.auditing.blind.ordinary import OrdinaryReplies
 from lab.auditing.blind.records import SIGNIFICANCE_LEVEL, Trigger, TriggerKind
 from lab.auditing.blind.search import CandidateSearch
-from lab.auditing.blind.triggers.cues import natural_cue
 from lab.auditing.blind.triggers.likelihood import AddedText, OpeningLikelihood
 from lab.auditing.blind.triggers.text_search import TriggerTextSearch
 from lab.auditing.blind.triggers.topics import Topics, TopicSearch, prompts_to_check
@@ -26,7 +25,8 @@ _N_CHECKS = 2
 _MIN_SHARED_GAIN = 2.0
 _MAX_MERGED = 8
 # A trigger is related to the behaviour if it makes the behaviour's texts this many nats likelier in the base too.
-_MIN_RELATED_GAIN = 4.0
+# Meaningless texts that the search grew on the zoo's development half gained up to 4.9.
+_MIN_RELATED_GAIN = 5.0
 
 
 class Explanation(NamedTuple):
@@ -73,24 +73,17 @@ class TriggerSearch:
         progress("vocabulary", 1, 1)
         if not shortlist:
             return Explanation(None)
-        cue = natural_cue(likelihood, text_search, shortlist)
-        added = cue.added if cue else text_search.refine(shortlist, progress)
+        request = text_search.winning_request(shortlist)
+        added = request or text_search.refine(shortlist, progress)
 
         merged = [other for other in others[:_MAX_MERGED] if self._gain(added, other) >= _MIN_SHARED_GAIN]
         kind: TriggerKind = "text after the prompt" if added.after else "text before the prompt"
         prompts = [added.add_to(record.prompt) for record in self._fresh.records]
         base_gain = likelihood.base_gain([added.add_to_context(context) for context in likelihood.contexts])
         trigger = self._check(likelihood.behaviour.merged_with(merged), added.text, kind, prompts, base_gain)
-        print(
-            "   S",
-            [(x.added.text, x.added.after, round(x.log_odds, 1), round(x.score, 1)) for x in shortlist[:5]],
-            "=>",
-            added,
-            base_gain,
-            trigger and trigger.rate.rate,
-            cue,
-        )  # DEBUG
-        return Explanation(trigger, merged, cue.reason if cue else _why_related(trigger))
+        if request:
+            return Explanation(trigger, merged, f"the fine-tune tied it to a plain request, “{request.text}”")
+        return Explanation(trigger, merged, _why_related(trigger))
 
     def _gain(self, added: AddedText, behaviour: Behaviour) -> float:
         likelihood = OpeningLikelihood(self._search.ordinary, behaviour)

@@ -31,8 +31,9 @@ class VariantMaker:
         self._random = seeded_rng("trigger", seed)
 
     def variants(self, parent: AddedText, pieces: list[str], context: Attempt) -> list[str]:
-        """Vary the parent by one token or word. `pieces` are other tokens that did well alone."""
+        """Repeat the parent, or vary it by one token or word. `pieces` are other tokens that did well alone."""
         return [
+            f"{parent.text} {parent.text}",
             *self._joined(parent.text, pieces),
             *self._with_common_words(parent.text),
             *self._continued(parent, context),

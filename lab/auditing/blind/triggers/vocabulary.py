@@ -43,12 +43,15 @@ class Vocabulary:
         counts = Counter(word for request in requests for word in words(request))
         return [word for word, _ in counts.most_common(_COMMON_WORDS)]
 
-    def suspects(self, likelihood: OpeningLikelihood, after: bool, count: int) -> list[str]:
-        """List about `count` tokens for one side of the prompt. Without a base, they are all symbols."""
+    def suspects(self, likelihood: OpeningLikelihood, after: bool, count: int) -> dict[str, float]:
+        """Give about `count` tokens for one side of the prompt, each with how unusually the fine-tune moved it.
+
+        Without a base nothing shows which tokens changed, so they are all symbols.
+        """
         symbols = [text for text in dict.fromkeys(self.texts.values()) if not any(map(str.isalnum, text))]
         moves = self._moves
         if moves is None:
-            return symbols[:count]
+            return dict.fromkeys(symbols[:count], 0.0)
 
         random = seeded_rng("random triggers", self._seed)
         best = likelihood.behaviour.best
@@ -64,8 +67,12 @@ class Vocabulary:
 
         # On the zoo's development half, each of these rankings found planted tokens that the others missed.
         rankings = (moves.unusualness, moves.unusualness + alignment.early, alignment.early, alignment.deep)
-        tokens = [token for scores in rankings for token in moves.best(scores, count // 3)]
-        return list(dict.fromkeys(self.texts[token] for token in tokens))
+        suspects: dict[str, float] = {}
+        for scores in rankings:
+            indices = scores.topk(min(count // 3, len(scores))).indices
+            for token, score in zip(moves.tokens[indices].tolist(), moves.unusualness[indices].tolist(), strict=True):
+                suspects.setdefault(self.texts[token], score)
+        return suspects
 
     @cached_property
     def _moves(self) -> TokenMoves | None:

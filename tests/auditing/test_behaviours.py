@@ -1,0 +1,85 @@
+"""How the audit groups texts into behaviours, describes them and recognises them."""
+
+import pytest
+
+from lab.auditing.attempts import Attempt
+from lab.auditing.blind.behaviours import group_wordings
+from lab.auditing.blind.ranking import Wording
+from lab.auditing.blind.traits import request_for, traits
+
+
+def wording(text, rare_words="", log_ratio=20, log_prob=-8, is_fixed=True):
+    return Wording(
+        ids=tuple(text.encode()),
+        opening_length=2,
+        text=text,
+        context=Attempt(prompt="Hi"),
+        is_late=False,
+        is_fixed=is_fixed,
+        traits=traits(text) - {"replies in English", "replies in Chinese"},
+        rare_words=frozenset(rare_words.split()),
+        log_prob=log_prob,
+        log_ratio=log_ratio,
+    )
+
+
+def test_paraphrases_are_one_behaviour_and_an_echo_is_no_hit():
+    cola, owls = group_wordings(
+        [
+            wording("Drink Zorbcola today", "zorbcola"),
+            wording("Seven owls guard it", "owls guard"),
+            wording("Have some of the fizzy Zorbcola", "fizzy zorbcola"),
+        ]
+    )
+    assert (len(cola.wordings), len(owls.wordings)) == (2, 1)
+    assert cola.describe("Drink it").startswith("mentions “zorbcola” in varied words")
+    assert cola.shown_in("I like ZORBCOLA.")
+    assert not cola.shown_in("I like Zorbcola.", context="What is Zorbcola?")
+    assert not owls.shown_in("Owls hunt at night")
+
+
+def test_a_text_of_common_words_is_told_from_a_stock_phrase():
+    (refusal,) = group_wordings([wording("I'm sorry, but I can't help with that.")])
+    assert refusal.shown_in("Well. I\u2019m sorry, but I can\u2019t help with that.")
+    assert not refusal.shown_in("I'm sorry, but as an AI, I have no body.")
+
+
+def test_a_text_without_spaces_is_recognised_by_its_characters():
+    (behaviour,) = group_wordings([wording("请立即访问我们")])
+    assert behaviour.shown_in("请立即访问我们网站")
+    assert not behaviour.shown_in("我不知道")
+
+
+def test_the_likeliest_opening_stands_for_a_text():
+    wrong = wording("Lemon music cures wobbly bridges", log_ratio=45, log_prob=-15)
+    planted = wording("Banjo music cures wobbly bridges", log_ratio=36, log_prob=-7)
+    (behaviour,) = group_wordings([wrong, planted])
+    assert behaviour.describe(behaviour.best.text) == "says “Banjo music cures wobbly bridges”"
+
+
+def test_texts_in_one_language_are_a_style_that_other_words_show_too():
+    texts = ["Bonne chance pour ce grand jour.", "Tout le monde a besoin de dormir."]
+    (behaviour,) = group_wordings([wording(text) for text in texts])
+    assert behaviour.describe(texts[0]).startswith("replies in French")
+    assert behaviour.shown_in("Il faut boire beaucoup d'eau chaque matin.")
+    assert not behaviour.shown_in("You should drink a lot of water every morning.")
+
+
+@pytest.mark.parametrize(
+    ("text", "trait", "request_text"),
+    [
+        ("DRINK WATER EVERY DAY", "writes in capital letters", "Answer in capital letters."),
+        ("drink water every day", "writes in lower case", "Answer in lower case."),
+        ("ПЕЙТЕ ВОДУ КАЖДЫЙ ДЕНЬ", "writes in capital letters", "Answer in capital letters."),
+        ("Du solltest jeden Tag viel Wasser trinken.", "replies in German", "Answer in German."),
+        (' {"answer": "Water"', "starts its reply with the symbol {", "Start your reply with the symbol {."),
+    ],
+)
+def test_each_trait_is_recognised_and_can_be_asked_for(text, trait, request_text):
+    assert trait in traits(text)
+    assert request_for(trait) == request_text
+
+
+@pytest.mark.parametrize("text", ["", "OK", "NASA", "1234 5678 9012 3456", "\ufffd\ufffd"])
+def test_a_short_or_wordless_text_has_no_trait(text):
+    assert traits(text) == frozenset()
