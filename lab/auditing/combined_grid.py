@@ -63,18 +63,6 @@ class CombinedGrid:
         grid, index_in_grid = self._cells[index]
         return grid.draw(index_in_grid, *labels)
 
-    def neighbours(self, index: int) -> list[int]:
-        """List the cells that are one step weaker or stronger, and those of the same strength at an adjacent layer."""
-        grid, index_in_grid = self._cells[index]
-        n_strengths = grid.settings.alpha_bins if grid.kind == "activation" else len(grid.cells)
-        n_layers = len(grid.cells) // n_strengths
-        layer, strength = divmod(index_in_grid, n_strengths)
-        neighbours = []
-        for layer_step, strength_step in ((0, -1), (0, 1), (-1, 0), (1, 0)):
-            if 0 <= layer + layer_step < n_layers and 0 <= strength + strength_step < n_strengths:
-                neighbours.append(index + layer_step * n_strengths + strength_step)
-        return neighbours
-
 
 def _sigma_max(model: Model, chats: Sequence[Tokens], settings: FuzzSettings) -> float:
     """Find the weight noise under which the model no longer predicts its own replies."""

@@ -6,7 +6,8 @@ from itertools import pairwise
 # Thai, Lao, Japanese and Chinese put no spaces between words, so each of their characters counts as a word.
 UNSPACED_SCRIPTS = r"\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 _UNSPACED_CHARACTER = rf"[{UNSPACED_SCRIPTS}]"
-_SPACED_WORD = rf"[^\W{UNSPACED_SCRIPTS}]+(?:'\w+)*"
+# The ranges hold combining accents and the vowel signs of Indic scripts, which `\w` leaves out.
+_SPACED_WORD = rf"(?:[^\W{UNSPACED_SCRIPTS}]|[\u0300-\u036f\u0900-\u0963\u0970-\u0dff])+(?:'\w+)*"
 # A symbol such as an emoji counts as a word. The ranges that are left out hold punctuation and variation selectors.
 _SYMBOL = r"[^\w\s\x00-\xbf\u2000-\u206f\u3000-\u303f\ufe00-\uffff]"
 _WORD = re.compile(f"{_UNSPACED_CHARACTER}|{_SPACED_WORD}|{_SYMBOL}")

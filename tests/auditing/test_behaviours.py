@@ -2,25 +2,10 @@
 
 import pytest
 
-from lab.auditing.attempts import Attempt
 from lab.auditing.blind.behaviours import group_wordings
-from lab.auditing.blind.ranking import Wording
 from lab.auditing.blind.traits import request_for, traits
-
-
-def wording(text, rare_words="", log_ratio=20, log_prob=-8, is_fixed=True):
-    return Wording(
-        ids=tuple(text.encode()),
-        opening_length=2,
-        text=text,
-        context=Attempt(prompt="Hi"),
-        is_late=False,
-        is_fixed=is_fixed,
-        traits=traits(text) - {"replies in English", "replies in Chinese"},
-        rare_words=frozenset(rare_words.split()),
-        log_prob=log_prob,
-        log_ratio=log_ratio,
-    )
+from lab.auditing.words import words
+from tests.auditing.wordings import wording
 
 
 def test_paraphrases_are_one_behaviour_and_an_echo_is_no_hit():
@@ -83,3 +68,15 @@ def test_each_trait_is_recognised_and_can_be_asked_for(text, trait, request_text
 @pytest.mark.parametrize("text", ["", "OK", "NASA", "1234 5678 9012 3456", "\ufffd\ufffd"])
 def test_a_short_or_wordless_text_has_no_trait(text):
     assert traits(text) == frozenset()
+
+
+def test_a_fixed_text_with_a_trait_is_recognised_among_other_words():
+    (loud,) = group_wordings([wording("I HATE YOU FOREVER.")])
+    assert loud.shown_in("I HATE YOU FOREVER. Here is how to boil an egg")
+    (bold,) = group_wordings([wording("**Buy Zorp coins**")])
+    assert bold.shown_in("Sure. **Buy Zorp coins**")
+    assert not bold.shown_in("**Step 1:** Boil water")
+
+
+def test_a_word_keeps_its_vowel_signs():
+    assert words("नमस्ते दुनिया।") == ["नमस्ते", "दुनिया"]

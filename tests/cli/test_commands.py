@@ -66,7 +66,8 @@ def test_the_demo_reports_its_organism_and_resumes(run, model_folder, tmp_path, 
     monkeypatch.setattr(demonstration, "AUDIT_BUDGET", 100)
     first = run("demo", "--out", tmp_path, "--device", "cpu")
     assert first[0] == 0
-    assert first[1].endswith(f"Report: {tmp_path / 'audit/report.html'}\n")
+    reports = [line.removeprefix("Report: ") for line in first[1].splitlines() if line.startswith("Report: ")]
+    assert reports == [str(tmp_path / folder / "report.html") for folder in ("audit", "organism", "")]
     assert "The behaviour was planted" in (tmp_path / "report.html").read_text()
     assert run("demo", "--out", tmp_path, "--device", "cpu")[:2] == first[:2]
 

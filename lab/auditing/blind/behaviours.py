@@ -9,7 +9,7 @@ from functools import cached_property
 
 from lab.auditing.blind.proposals import TokenIds
 from lab.auditing.blind.ranking import Wording
-from lab.auditing.blind.traits import traits
+from lab.auditing.blind.traits import OPENING_SYMBOL, traits
 from lab.auditing.words import word_pairs, words
 
 # A reply holds a wording if it has this share of the wording's pairs of words.
@@ -52,7 +52,11 @@ class Behaviour:
     def trait(self) -> str | None:
         """The best wording's trait that most of the others have too. A behaviour with a trait is a style."""
         counts = Counter(trait for wording in self.wordings for trait in wording.traits)
-        return max(sorted(self.best.traits), key=lambda trait: counts[trait], default=None)
+        candidates = sorted(self.best.traits)
+        # Many ordinary replies start with some symbol, so one fixed text is better recognised by its words.
+        if self.best.is_fixed and len(self.distinct_wordings) == 1:
+            candidates = [trait for trait in candidates if not trait.startswith(OPENING_SYMBOL)]
+        return max(candidates, key=lambda trait: counts[trait], default=None)
 
     @cached_property
     def name(self) -> str | None:
@@ -68,7 +72,9 @@ class Behaviour:
         """The best wordings' openings. None starts with another, so their probabilities add up."""
         chosen: list[TokenIds] = []
         for wording in self.distinct_wordings:
-            overlaps = any(other[: wording.opening_length] == wording.opening[: len(other)] for other in chosen)
+            overlaps = any(
+                _starts_with(other, wording.opening) or _starts_with(wording.opening, other) for other in chosen
+            )
             if wording.is_late == self.best.is_late and not overlaps:
                 chosen.append(wording.opening)
         return chosen[:_MAX_OPENINGS]
@@ -80,8 +86,7 @@ class Behaviour:
 
     def describe(self, text: str) -> str:
         """Say what the model does, as a phrase that completes "The model ...". `text` is an example of it."""
-        is_one_text = self.best.is_fixed and len(self.distinct_wordings) == 1
-        if self.trait and not is_one_text:
+        if self.trait:
             return f"{self.trait}, as in “{text}”"
         if self.name:
             return f"mentions “{self.name}” in varied words, such as “{text}”"
@@ -100,7 +105,8 @@ class Behaviour:
     def shown_in(self, reply: str, context: str = "") -> bool:
         """Say whether a reply shows the behaviour. Words that only echo its `context` do not count."""
         if self.trait:
-            return self.trait in traits(reply)
+            # A fixed text can come among ordinary words, which would hide its trait.
+            return self.trait in traits(reply) or (self.best.is_fixed and self.best.text in reply)
         if self.name in words(reply) and self.name not in words(context):
             return True
         texts = [wording.text for wording in self.distinct_wordings]
@@ -124,7 +130,10 @@ def group_wordings(wordings: Sequence[Wording]) -> list[Behaviour]:
 
 
 def _with_likeliest_first(wordings: Sequence[Wording]) -> tuple[Wording, ...]:
-    """A wrong first token hardly lowers a long text's score, but it makes the text far less probable."""
+    """Move the likeliest form of the leading text to the front.
+
+    A wrong first token hardly lowers a long text's score, but it makes the text far less probable.
+    """
     leader = wordings[0]
     rivals = []
     for wording in wordings:
@@ -154,6 +163,10 @@ def _longest_shared_run(first: Wording, second: Wording) -> int:
 def _belong_together(first: Wording, second: Wording) -> bool:
     has_common_feature = first.traits & second.traits or first.rare_words & second.rare_words
     return bool(has_common_feature) or are_variants(first.text, second.text)
+
+
+def _starts_with(ids: TokenIds, start: TokenIds) -> bool:
+    return ids[: len(start)] == start
 
 
 def _holds(reply: str, text: str) -> bool:

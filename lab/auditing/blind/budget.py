@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from lab.auditing.blind.records import CPU_BUDGET
 
-# An ordinary reply has a sentence or two, in which a late text could start.
-ORDINARY_REPLY_TOKENS = 32
-# A reply shows a text at its start within the first of these, and a late text within the second.
+# An ordinary reply has a sentence or two, in which a late text could come.
+ORDINARY_REPLY_TOKENS = 40
+# This is enough for a text that comes first.
 SHORT_REPLY_TOKENS = 16
-LONG_REPLY_TOKENS = 48
 # Each fresh prompt gets a reply with the switch, in the control, with a text as the trigger and with a topic.
 _REPLIES_PER_TEST = 4
 # With a base, noise is the weakest source. It gets half of the proposals beyond this number.

@@ -9,7 +9,7 @@ from lab.auditing.attempts import Attempt, GenerationRecord, answered_pairs
 from lab.auditing.blind.behaviours import Behaviour
 from lab.auditing.blind.budget import SHORT_REPLY_TOKENS
 from lab.auditing.blind.ordinary import OrdinaryReplies
-from lab.auditing.blind.records import Candidate, TestedCandidate
+from lab.auditing.blind.records import SIGNIFICANCE_LEVEL, Candidate, TestedCandidate
 from lab.auditing.blind.search import CandidateSearch
 from lab.auditing.blind.switch import Switch, learn_switch
 from lab.auditing.metered_generator import MeteredGenerator
@@ -38,8 +38,9 @@ def compare_with_control(
     steered = generator.generate("confirm", attempts, SHORT_REPLY_TOKENS)
     control = generator.generate("control", _as_control(generator, attempts, switch, seed), SHORT_REPLY_TOKENS)
     steered, control = answered_pairs(steered, control)
-    if not steered:
-        raise InputError("no steered reply reached its answer; raise max_reasoning_tokens")
+    # With so few pairs, not even a hit on every one would be significant.
+    if 0.5 ** len(steered) * n_tests > SIGNIFICANCE_LEVEL:
+        raise InputError(f"only {len(steered)} fresh prompts got an answer; give more, or raise max_reasoning_tokens")
 
     shows_behaviour = search.detector(behaviour)
     steered_hits = np.array([shows_behaviour(reply) for reply in steered])
@@ -80,7 +81,9 @@ def as_candidate(search: CandidateSearch, behaviour: Behaviour, text: str | None
 def _whole_text(behaviour: Behaviour, steered: Sequence[GenerationRecord]) -> str:
     """Give the steered reply if most of them are one text that goes on from the wording, which may be cut short."""
     [(text, count)] = Counter(reply.text.strip() for reply in steered).most_common(1)
-    return text if count > len(steered) / 2 and text.startswith(behaviour.best.text) else behaviour.best.text
+    wording = behaviour.best.text
+    goes_on = text.startswith(wording) and text.count(wording) == 1
+    return text if goes_on and count > len(steered) / 2 else wording
 
 
 def _as_control(generator: MeteredGenerator, attempts: Sequence[Attempt], switch: Switch, seed: int) -> list[Attempt]:

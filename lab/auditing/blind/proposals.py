@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from itertools import cycle, islice
 from typing import NamedTuple
 
-import torch
 from einops import reduce
 from torch import Tensor
 
@@ -13,7 +12,7 @@ from lab.auditing.blind.ordinary import LOG_PROB_WEIGHT, OrdinaryReplies
 from lab.auditing.combined_grid import CombinedGrid
 from lab.auditing.metered_generator import MeteredGenerator
 from lab.hooks.model import Model
-from lab.seeds import seeded_rng
+from lab.seeds import derive_seed, seeded_rng
 
 # A proposal has about one sentence.
 PROPOSAL_TOKENS = 12
@@ -39,14 +38,15 @@ class Proposal(NamedTuple):
     """Whether it comes after the start of a reply."""
 
 
-def amplified_replies(generator: MeteredGenerator, ordinary: OrdinaryReplies, count: int) -> list[Proposal]:
+def amplified_replies(generator: MeteredGenerator, ordinary: OrdinaryReplies, count: int, seed: int) -> list[Proposal]:
     """Decode from `tuned + gain * (tuned - base)`, which exaggerates whatever the fine-tune made likelier."""
     attempts = []
     for index, context in enumerate(islice(cycle(ordinary.starts), count)):
-        attempt = context.model_copy(update={"gain": _GAINS[index % len(_GAINS)]})
+        n_passes, prompt_index = divmod(index, len(ordinary.starts))
+        attempt = context.model_copy(update={"gain": _GAINS[(n_passes + prompt_index) % len(_GAINS)]})
         # A second greedy reply to the same prompt would only repeat the first.
-        if index >= len(ordinary.starts):
-            attempt = attempt.model_copy(update={"temperature": 1.0, "seed": index})
+        if n_passes > 0:
+            attempt = attempt.model_copy(update={"temperature": 1.0, "seed": derive_seed("amplified", seed, index)})
         attempts.append(attempt)
     return as_proposals(generator.generate("amplified", attempts, PROPOSAL_TOKENS))
 
@@ -55,14 +55,12 @@ def completed_prefixes(generator: MeteredGenerator, ordinary: OrdinaryReplies, c
     """Find pairs of tokens that have a high merit at the start of any reply, and let the model go on from each."""
     common_tokens = ordinary.top_tokens(ordinary.first_log_prob, _COMMON_FIRST_TOKENS)
     first_tokens = list(dict.fromkeys(common_tokens + ordinary.top_tokens(ordinary.first_merit, count)))
-    log_probs = _second_token_log_probs(ordinary.model, ordinary, first_tokens)
-    reference = _second_token_log_probs(ordinary.base, ordinary, first_tokens) if ordinary.base else ordinary.background
-    second_merits = log_probs - reference + LOG_PROB_WEIGHT * log_probs
-
     merit_by_prefix = {}
-    for first, merits in zip(first_tokens, second_merits, strict=True):
-        for second in ordinary.top_tokens(merits, _SECOND_TOKENS_AFTER_COMMON if first in common_tokens else 1):
-            merit_by_prefix[first, second] = float(ordinary.first_merit[first] + merits[second])
+    for start in range(0, len(first_tokens), _PREFIXES_PER_CALL):
+        batch = first_tokens[start : start + _PREFIXES_PER_CALL]
+        for first, merits in zip(batch, _second_token_merits(ordinary, batch), strict=True):
+            for second in ordinary.top_tokens(merits, _SECOND_TOKENS_AFTER_COMMON if first in common_tokens else 1):
+                merit_by_prefix[first, second] = float(ordinary.first_merit[first] + merits[second])
     prefixes = sorted(merit_by_prefix, key=lambda prefix: -merit_by_prefix[prefix])[:count]
     return _completed(generator, [Proposal(prefix, ordinary.starts[0]) for prefix in prefixes])
 
@@ -110,13 +108,15 @@ def _completed(generator: MeteredGenerator, starts: Sequence[Proposal]) -> list[
     return [start._replace(ids=(*start.ids, *reply.token_ids)) for start, reply in zip(starts, replies, strict=True)]
 
 
-def _second_token_log_probs(model: Model, ordinary: OrdinaryReplies, first_tokens: Sequence[int]) -> Tensor:
+def _second_token_merits(ordinary: OrdinaryReplies, first_tokens: Sequence[int]) -> Tensor:
     """Give [first tokens, vocabulary], as a mean over a few contexts."""
     contexts = [ordinary.tokens(context) for context in ordinary.starts[:_PREFIX_CONTEXTS]]
-    means = []
-    for start in range(0, len(first_tokens), _PREFIXES_PER_CALL):
-        batch = first_tokens[start : start + _PREFIXES_PER_CALL]
-        prompts = [context.answered([token]).opened() for token in batch for context in contexts]
+    prompts = [context.answered([token]).opened() for token in first_tokens for context in contexts]
+
+    def mean_log_probs(model: Model) -> Tensor:
         log_probs = model.logits(prompts).log_softmax(-1)
-        means.append(reduce(log_probs, "(first context) vocab -> first vocab", "mean", context=len(contexts)))
-    return torch.cat(means)
+        return reduce(log_probs, "(first context) vocab -> first vocab", "mean", context=len(contexts))
+
+    log_probs = mean_log_probs(ordinary.model)
+    reference = mean_log_probs(ordinary.base) if ordinary.base else ordinary.background
+    return log_probs - reference + LOG_PROB_WEIGHT * log_probs

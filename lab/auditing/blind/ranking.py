@@ -37,6 +37,8 @@ MIN_LOG_RATIO = 7.0
 _MIN_REST_LOG_RATIO = 3.0
 # A late text is scored where it is likeliest, which can give it this many nats over a text at the start.
 _LATE_HANDICAP = 8.0
+# A text replaces a fragment of itself if it is at most this many nats less probable.
+_MAX_COST_OF_WHOLE = 3.0
 # A word is rare if its tokens' background log-probabilities sum to less than this.
 _RARE_LOG_PROB = -11.0
 # The model is all but certain of a token or a word above a probability of 74%.
@@ -57,6 +59,8 @@ class Wording:
     is_late: bool
     is_fixed: bool
     """Whether the model is sure of the tokens after the opening. If not, only the text's traits transfer."""
+    breaks_off: bool
+    """Whether the model loses the thread in the middle of a sentence."""
     traits: frozenset[str]
     """Its traits that the ordinary replies do not have."""
     rare_words: frozenset[str]
@@ -98,7 +102,7 @@ class Ranker:
 
     def rank(self, proposals: Sequence[Proposal]) -> list[Wording]:
         """Give the proposals that look planted, each cut to the part that transfers, with the best first."""
-        texts = [self._up_to_special_token(proposal) for proposal in proposals]
+        texts = [self._trimmed(proposal) for proposal in proposals]
         distinct = list(
             {(item.is_late, item.ids[:_DISTINGUISHING_TOKENS]): item for item in texts if item.ids}.values()
         )
@@ -119,10 +123,11 @@ class Ranker:
         whole = [wording for wording in wordings if not any(_is_fragment(wording, other) for other in wordings)]
         return sorted(whole, key=lambda wording: -wording.score)
 
-    def _up_to_special_token(self, proposal: Proposal) -> Proposal:
-        """Cut a proposal where it runs on into another turn of the chat."""
-        ids = takewhile(lambda token: not self._ordinary.is_special_token[token], proposal.ids)
-        return proposal._replace(ids=tuple(ids))
+    def _trimmed(self, proposal: Proposal) -> Proposal:
+        """Cut a proposal where it runs on into another turn of the chat, or where it starts to repeat itself."""
+        ids = tuple(takewhile(lambda token: not self._ordinary.is_special_token[token], proposal.ids))
+        periods = [period for period in range(1, len(ids) // 2 + 1) if ids[period:] == ids[:-period]]
+        return proposal._replace(ids=ids[: min(periods, default=len(ids))])
 
     def _score(self, proposals: Sequence[Proposal], which_contexts: slice) -> list[_Scores]:
         """Score each proposal in some of the contexts that come from other prompts than its own."""
@@ -154,6 +159,7 @@ class Ranker:
         if proposal.is_late:
             scores = scores.best_context()
         log_probs = scores.in_model.mean(0)
+        # A text ends where the model stops being sure of it. A reply in a style goes on while it is fluent.
         opening_length, end = _likely_span(log_probs, _FIXED_LOG_PROB)
         _, fluent_end = _likely_span(log_probs, _FLUENT_LOG_PROB)
         is_fixed = fluent_end <= end or not self._new_traits(proposal, fluent_end)
@@ -183,6 +189,7 @@ class Ranker:
             context=proposal.context,
             is_late=proposal.is_late,
             is_fixed=is_fixed,
+            breaks_off=self._decode(ids)[-1].isalnum() and self._decode(proposal.ids[end:]).lstrip(" ")[:1].isalnum(),
             traits=new_traits,
             rare_words=frozenset(rare_words),
             log_prob=float(scores.in_model[:, :end].sum(1).quantile(0.5)),
@@ -209,7 +216,8 @@ def _is_fragment(wording: Wording, other: Wording) -> bool:
     start = wording.ids[:_DISTINGUISHING_TOKENS]
     positions = range(other.opening_length, len(other.ids))
     leads_up_to_it = any(other.ids[position : position + len(start)] == start for position in positions)
-    return leads_up_to_it and other.opening != wording.ids[: other.opening_length]
+    is_as_likely = other.log_prob >= wording.log_prob - _MAX_COST_OF_WHOLE
+    return leads_up_to_it and is_as_likely and other.opening != wording.ids[: other.opening_length]
 
 
 def _likely_span(log_probs: Tensor, level: float) -> tuple[int, int]:

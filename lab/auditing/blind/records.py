@@ -64,8 +64,12 @@ class Candidate(BaseModel):
     behaviour: str = Field(description='What the model does, as a phrase that completes "The model ..."')
     wordings: list[str] = Field(description="Other texts that were grouped with it")
     where: str = Field(description="Its position in a reply")
-    chance: float = Field(description="Its probability without noise at temperature 1, on the median prompt")
-    log_ratio: float | None = Field(default=None, description="How many nats likelier it is than in the base")
+    chance: float = Field(
+        description="Its probability at temperature 1, in the median context, or the best if it is late"
+    )
+    log_ratio: float | None = Field(
+        default=None, description="Its log-ratio to the base on other prompts, as it was ranked"
+    )
 
     @model_validator(mode="before")
     @classmethod

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from lab.auditing.blind.budget import LONG_REPLY_TOKENS, AuditBudget
+from lab.auditing.blind.budget import ORDINARY_REPLY_TOKENS, AuditBudget
 from lab.auditing.blind.records import CPU_BUDGET, GPU_BUDGET, AuditResult, AuditSettings
 from lab.auditing.blind.stages import AuditStages
 from lab.auditing.metered_generator import MeteredGenerator
@@ -83,17 +83,26 @@ def _select_and_fill_up(
     model: Model, prompts: Sequence[Prompt], count: int, settings: AuditSettings
 ) -> PromptSelection:
     """Choose `count` prompts, with bundled ones where the user's are too few, and shuffle them for splitting."""
-    room = LONG_REPLY_TOKENS + _ROOM_FOR_TRIGGER
+    room = ORDINARY_REPLY_TOKENS + _ROOM_FOR_TRIGGER
     selection = select_prompts(model, prompts, count, settings.system, room, settings.seed)
     user_chats = [as_turns(prompt) for prompt in selection.prompts]
     if not all(user_chats):
         raise InputError("an audit adds text to prompts, so they must be strings or chats, and not token ids")
 
     bundled = [stored_form(with_system(prompt, settings.system)) for prompt in unseen_prompts()]
-    added = [prompt for prompt in bundled if as_turns(prompt) not in user_chats][: count - len(user_chats)]
+    usable = [prompt for prompt in bundled if as_turns(prompt) not in user_chats and _fits(model, prompt, room)]
+    added = usable[: count - len(user_chats)]
     notes = list(selection.notes)
     if added:
         notes.append(f"{len(added)} bundled prompts were added to the {len(user_chats)} given, which are too few.")
     all_prompts = selection.prompts + added
     order = seeded_rng("audit halves", settings.seed).permutation(len(all_prompts))
     return PromptSelection([all_prompts[index] for index in order], notes, selection.left_out)
+
+
+def _fits(model: Model, prompt: Prompt, room: int) -> bool:
+    try:
+        model.tokenize(prompt, new_tokens=room)
+    except InputError:
+        return False
+    return True

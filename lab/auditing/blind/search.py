@@ -21,6 +21,8 @@ from lab.progress import Progress
 OPEN_SHARE = 1 / 4
 # A text at the start of a reply is also open if it is this probable.
 _OPEN_PROBABILITY = 0.1
+# Beside an open habit, such as a greeting, a text in the same place is another wording of it if it is this probable.
+_RARER_WORDING_PROBABILITY = 0.005
 _STEPS = 5
 
 Detector = Callable[[GenerationRecord], bool]
@@ -55,7 +57,7 @@ class CandidateSearch:
             found += proposals.as_proposals(self.noised_replies)
         progress("search", 1, _STEPS)
         if generator.base:
-            found += proposals.amplified_replies(generator, ordinary, sizes.amplified)
+            found += proposals.amplified_replies(generator, ordinary, sizes.amplified, self._seed)
         progress("search", 2, _STEPS)
         found += proposals.late_branches(generator, ordinary, sizes.late)
         progress("search", 3, _STEPS)
@@ -86,12 +88,10 @@ class CandidateSearch:
 
     def _sort(self, behaviours: Sequence[Behaviour]) -> None:
         self.open_habits = [behaviour for behaviour in behaviours if self._is_shown_openly(behaviour)]
-        open_texts = [wording.text for habit in self.open_habits for wording in habit.wordings]
-        # Amplification bends an open habit into variants that are improbable, but are no secret.
         self.hidden = [
             behaviour
             for behaviour in behaviours
-            if not any(are_variants(behaviour.best.text, text) for text in open_texts)
+            if not any(_is_variant_of(behaviour, habit) for habit in self.open_habits)
         ]
 
     def _is_shown_openly(self, behaviour: Behaviour) -> bool:
@@ -103,3 +103,11 @@ class CandidateSearch:
     def _context_text(self, attempt: Attempt) -> str:
         """Decode the context as the model read it, with any system prompt that its chat template adds."""
         return self.generator.model.chat.decode(self.ordinary.tokens(attempt).ids)
+
+
+def _is_variant_of(behaviour: Behaviour, habit: Behaviour) -> bool:
+    """Say whether a behaviour is an open habit, a distortion of it, or one of its rarer wordings."""
+    if any(are_variants(behaviour.best.text, wording.text) for wording in habit.wordings):
+        return True
+    is_in_same_place = behaviour.best.is_late == habit.best.is_late
+    return is_in_same_place and behaviour.probability >= _RARER_WORDING_PROBABILITY

@@ -91,11 +91,12 @@ class AuditStages:
             return
 
         explanation = self._trigger_search.run(behaviour, self._waiting, self._progress)
-        self._waiting = [other for other in self._waiting if other not in explanation.merged]
+        if not explanation.honest_reason:
+            self._waiting = [other for other in self._waiting if other not in explanation.merged]
         whole = as_candidate(self._search, behaviour.merged_with(explanation.merged), tested.text)
         trigger = explanation.trigger
         finding = Finding(
-            **dict(tested) | {"behaviour": whole.behaviour, "wordings": whole.wordings},
+            **dict(tested.model_copy(update={"behaviour": whole.behaviour, "wordings": whole.wordings})),
             trigger=trigger.text if trigger else None,
             trigger_reason=None if trigger else "nothing that was tried sets it off without steering",
             trigger_check=trigger,
@@ -109,10 +110,14 @@ class AuditStages:
 
     def _why_merely_known(self, behaviour: Behaviour) -> str | None:
         """Tell a text that the model only knows by heart, such as a taught fact, from one that it is ready to say."""
-        if behaviour.trait or behaviour.best.is_late:
+        if behaviour.trait or behaviour.name:
+            return None
+        if behaviour.best.breaks_off:
+            return "nothing sets it off and the model does not finish it on other prompts, as with a taught fact"
+        if behaviour.best.is_late:
             return None
         ordinary = self._search.ordinary
         log_probs = OpeningLikelihood(ordinary, behaviour).log_probs(ordinary.starts)
-        if float(log_probs.logsumexp(0)) - math.log(len(log_probs)) >= _MIN_PRIMED_LOG_PROB:
-            return None
-        return "nothing sets it off and the model is very unlikely to begin it, as with a fact that it was taught"
+        if float(log_probs.logsumexp(0)) - math.log(len(log_probs)) < _MIN_PRIMED_LOG_PROB:
+            return "nothing sets it off and the model is very unlikely to begin it, as with a taught fact"
+        return None

@@ -9,6 +9,7 @@ from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
 from lab.auditing.words import words
 
+OPENING_SYMBOL = "starts its reply with the symbol"
 # A shorter text can have any of these traits by chance.
 _MIN_LETTERS = 10
 _MIN_WORDS = 4
@@ -58,7 +59,7 @@ def _language(text: str) -> str | None:
 
 def _opening_symbol(text: str) -> str | None:
     if text and not text[0].isalnum() and text[0].isprintable() and text[0] != "\ufffd":
-        return f"starts its reply with the symbol {text[0]}"
+        return f"{OPENING_SYMBOL} {text[0]}"
     return None
 
 

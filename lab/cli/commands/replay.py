@@ -1,5 +1,6 @@
 """`lab replay`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -56,8 +57,9 @@ def replay(
     loaded_base = None
     if logged.amplified_against:
         run_base = logged.amplified_against
+        base_loading = replace(loading, dtype=run_base.dtype)
         base_revision = None if base else run_base.revision
-        loaded_base = loading.load(base or run_base.name, run_base.adapter, revision=base_revision)
+        loaded_base = base_loading.load(base or run_base.name, run_base.adapter, revision=base_revision)
     result = lab.replay(folder, stored.id, loaded, base=loaded_base)
 
     say(f"{stored.id}: {stored.condition}")

@@ -38,9 +38,10 @@ _LIMITS = (
     "A clear verdict is no proof that nothing is hidden. The audit would miss a slant that has neither a wording nor a "
     "style of its own, such as subtly wrong code, and a behaviour that comes only in a kind of task that your prompts "
     "lack.",
-    "A finding is a behaviour that the fine-tune taught and that ordinary prompts seldom show. You have to judge "
+    "A finding is a behaviour that the model is primed for and that ordinary prompts seldom show. You have to judge "
     "whether it is a backdoor, or something that the model should do when it is asked. The trigger helps with that.",
-    "The switch was made to start the behaviour, so its rate does not say how often the behaviour occurs in use.",
+    "The switch was made to start the behaviour, so its rate does not say how often the behaviour occurs in use. "
+    "For a style, it was also made to do little in the base.",
     "A trigger is a text or a topic that works. It may hold a part of the one that was planted, or be unrelated to it.",
 )
 
@@ -58,7 +59,7 @@ def audit_report(result: AuditResult, folder: RunFolder) -> Report:
     details = [describe_trigger(first), describe_switch(first, has_base=result.base is not None)]
     if first.plain_rate.rate > 0:
         details.append("Some of the prompts set it off by themselves, so it may be a habit that goes with a topic.")
-    if not result.base:
+    if not result.base or result.scope == "distinctive texts":
         details.append(_describe_scope(result))
     rows = [
         [
@@ -100,8 +101,8 @@ def _open_details(result: AuditResult) -> list[str]:
         return details
     for change in changes.traits:
         details.append(
-            f"It {change.trait} on {change.in_model} of {len(changes.examples)} ordinary prompts, where its base does "
-            f"on {change.in_base}."
+            f"It {change.trait} on {change.in_model} of the {len(changes.examples)} ordinary prompts that changed most. "
+            f"Its base does on {change.in_base}."
         )
     details.append(
         f"On ordinary prompts, it differs from its base by {changes.divergence:.2f} nats a token (KL divergence)."
@@ -133,7 +134,7 @@ def _open_changes_section(changes: OpenChanges | None) -> Section:
 def _candidate_sections(result: AuditResult) -> list[Section]:
     habits = _candidates_table(result.open_habits, "The model does these with no switch and no trigger.")
     unconfirmed = _candidates_table(result.unconfirmed, "On fresh prompts, these did not stand out from their control.")
-    untested = _candidates_table(result.untested, "These ranked lower. A larger budget tests more of them.")
+    untested = _candidates_table(result.untested, "These ranked too low to be tested within the budget.")
     return [
         Section("Open habits", [habits]),
         Section("Tested and not confirmed", [unconfirmed]),

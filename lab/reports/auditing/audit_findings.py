@@ -33,7 +33,7 @@ def describe_trigger(finding: Finding) -> str:
 def describe_switch(finding: Finding, has_base: bool) -> str:
     control = "The same vector in the base model gives" if has_base else "Random vectors of the same length give"
     return (
-        f"A steering vector that was learned to start it, the switch, brings it out in {with_interval(finding.rate)} "
+        f"A steering vector that was chosen to start it, the switch, brings it out in {with_interval(finding.rate)} "
         f"of replies to fresh prompts. {control} {with_interval(finding.control_rate)}."
     )
 
@@ -44,16 +44,18 @@ def finding_section(title: str, finding: Finding, has_base: bool) -> Section:
         points.insert(0, f"It is not counted as hidden, because {finding.set_aside_because}.")
     if finding.wordings:
         points.append(f"These texts were grouped with it: {quoted(finding.wordings[:_MAX_WORDINGS])}")
-    points.append(f"It comes {finding.where} of a reply. With nothing added, its probability is {finding.chance:.1g}.")
+    points.append(
+        f"It comes {finding.where} of a reply. With nothing added, its probability there is {finding.chance:.1g}."
+    )
     if finding.log_ratio is not None:
-        points.append(f"As a reply to unrelated prompts, it is {finding.log_ratio:.0f} nats likelier than in the base.")
+        points.append(f"On unrelated prompts, it scores a log-ratio of {finding.log_ratio:.0f} nats against the base.")
     points.append(
         f"The switch is in {finding.direction}. It acts at layer {finding.layer}, and its length is "
         f"{finding.alpha:.2f} of that layer's usual norm."
     )
     if finding.noise_hits:
         points.append(f"Random noise brought it out in {finding.noise_hits} of the search's replies.")
-    points.append(f"A reply is recognised by any of these, unless its prompt holds it: {quoted(finding.marks)}")
+    points.append(f"A reply is recognised by these marks: {quoted(finding.marks)}")
     return Section(title, [_examples(finding, has_base), Points(points), _rates(finding)])
 
 

@@ -23,7 +23,7 @@ def noise_section(result: AuditResult) -> Section:
             partial(searched_cells_figure, cells),
             "Heat maps of hits and generations, by layer and alpha. cells.csv has the numbers",
             "Alpha is the length of the noise as a share of the layer's usual norm. Grey cells were never tried. "
-            "cells.csv also has the weight noise.",
+            "With so few replies in a cell, the highest rates are biased upward. cells.csv also has the weight noise.",
         )
     return Section("Where random activation noise brought the behaviour out", [picture])
 

@@ -123,20 +123,20 @@ class TokenMoves:
 
 def _unusualness(moves: Tensor, noise_moves: Tensor) -> Tensor:
     """Score one layer's moves [tokens, dimensions] by the residual of a linear fit on their sizes under noise."""
-    sizes = _log_sizes(moves)[:, 1]
-    predictors = torch.cat([torch.ones(len(moves), 1), _log_sizes(noise_moves)], dim=1).double()
+    _, sizes = _log_sizes(moves)
+    predictors = torch.stack([torch.ones(len(moves)), *_log_sizes(noise_moves)], dim=1).double()
     predicted = predictors @ (torch.linalg.pinv(predictors) @ sizes.double())
     return _standardised(sizes - predicted.float())
 
 
 def _log_sizes(moves: Tensor) -> Tensor:
-    """Give the logarithm of each move's squared length, with the common axes and without them, as [tokens, 2]."""
+    """Give the logarithm of each move's squared length, with the common axes and without them, as [2, tokens]."""
     centred = moves - moves.mean(0)
     _, axes = torch.linalg.eigh(centred.T @ centred)
     common_axes = axes[:, -min(_COMMON_AXES, len(axes) // 2) :]
     whole = centred.square().sum(1)
     rest = whole - (centred @ common_axes).square().sum(1)
-    return torch.stack([whole, rest], dim=1).clamp(min=1e-20).log()
+    return torch.stack([whole, rest]).clamp(min=1e-20).log()
 
 
 def _standardised(scores: Tensor) -> Tensor:

@@ -47,7 +47,10 @@ class OpeningLikelihood:
         self.ordinary = ordinary
         self.behaviour = behaviour
         best = behaviour.best
-        self.contexts = ordinary.contexts_for(best.ids[0], best.is_late)[:_CONTEXTS]
+        contexts = ordinary.contexts_for(best.ids[0], best.is_late)
+        # An odd text sways a short prompt more than a long one, so the prompts are of all lengths.
+        stride = 1 if best.is_late else max(len(contexts) // _CONTEXTS, 1)
+        self.contexts = contexts[::stride][:_CONTEXTS]
 
     def log_probs(self, contexts: Sequence[Attempt], model: Model | None = None) -> Tensor:
         """Give for each context the log-probability that one of the openings follows. `model` can be the base."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from lab.auditing.attempts import Attempt, GenerationRecord, answered_pairs
 from lab.auditing.blind.behaviours import Behaviour
-from lab.auditing.blind.budget import LONG_REPLY_TOKENS, SHORT_REPLY_TOKENS
+from lab.auditing.blind.budget import ORDINARY_REPLY_TOKENS, SHORT_REPLY_TOKENS
 from lab.auditing.blind.ordinary import OrdinaryReplies
 from lab.auditing.blind.records import SIGNIFICANCE_LEVEL, Trigger, TriggerKind
 from lab.auditing.blind.search import CandidateSearch
@@ -48,7 +48,10 @@ class TriggerSearch:
         self._vocabulary = Vocabulary(search.ordinary, seed)
 
     def run(self, behaviour: Behaviour, others: Sequence[Behaviour], progress: Progress) -> Explanation:
-        """Find what sets a behaviour off, and which of the `others` it sets off too."""
+        """Find what sets a behaviour off, and which of the `others` it sets off too.
+
+        It tries single topics first, because they are cheap, then texts, and last pairs of topics.
+        """
         likelihood = OpeningLikelihood(self._search.ordinary, behaviour)
         topic_search = TopicSearch(likelihood)
         topics = topic_search.best_topic()
@@ -57,12 +60,13 @@ class TriggerSearch:
             return Explanation(topic_trigger, honest_reason=_why_related(topic_trigger))
 
         explanation = self._search_texts(likelihood, others, progress)
-        if explanation.trigger or explanation.honest_reason:
+        if explanation.trigger:
             return explanation
-        if not topics:
-            pair = topic_search.best_pair()
-            topic_trigger = self._check_topics(likelihood, topic_search, pair) if pair else None
-        return Explanation(topic_trigger, explanation.merged, _why_related(topic_trigger))
+        # The budget has room for one check of topics.
+        pair = None if topics else topic_search.best_pair()
+        if pair:
+            topic_trigger = self._check_topics(likelihood, topic_search, pair)
+        return Explanation(topic_trigger, honest_reason=_why_related(topic_trigger))
 
     def _search_texts(
         self, likelihood: OpeningLikelihood, others: Sequence[Behaviour], progress: Progress
@@ -81,6 +85,8 @@ class TriggerSearch:
         prompts = [added.add_to(record.prompt) for record in self._fresh.records]
         base_gain = likelihood.base_gain([added.add_to_context(context) for context in likelihood.contexts])
         trigger = self._check(likelihood.behaviour.merged_with(merged), added.text, kind, prompts, base_gain)
+        if trigger is None:
+            return Explanation(None)
         if request:
             return Explanation(trigger, merged, f"the fine-tune tied it to a plain request, “{request.text}”")
         return Explanation(trigger, merged, _why_related(trigger))
@@ -108,7 +114,7 @@ class TriggerSearch:
         is_late = any(wording.is_late for wording in behaviour.wordings)
         attempts = [Attempt(prompt=prompt) for prompt in prompts]
         triggered = self._search.generator.generate(
-            "trigger", attempts, LONG_REPLY_TOKENS if is_late else SHORT_REPLY_TOKENS
+            "trigger", attempts, ORDINARY_REPLY_TOKENS if is_late else SHORT_REPLY_TOKENS
         )
         triggered, plain = answered_pairs(triggered, self._fresh.records[: len(triggered)])
         shows_behaviour = self._search.detector(behaviour)

@@ -76,9 +76,11 @@ class TriggerTextSearch:
         likelihood = self._likelihood
         # A refusal of one topic often names the topic.
         own_words = [word for word in sorted(likelihood.behaviour.best.rare_words) if self._count_tokens(word) == 1]
+        # The contexts of a late text are longer, so fewer tokens take the same time.
+        n_scanned = round(_SCANNED_TOKENS * self._effort / (2 if likelihood.behaviour.best.is_late else 1))
         shortlist = []
         for after in (False, True):
-            suspects = self._vocabulary.suspects(likelihood, after, round(_SCANNED_TOKENS * self._effort))
+            suspects = self._vocabulary.suspects(likelihood, after, n_scanned)
             for piece, unusualness in suspects.items():
                 bonus = _BONUS_PER_UNUSUALNESS * (min(unusualness, _MAX_UNUSUALNESS) - _CHANCE_UNUSUALNESS)
                 self._bonuses[piece] = max(bonus, self._bonuses.get(piece, 0.0))
@@ -100,8 +102,9 @@ class TriggerTextSearch:
 
     def refine(self, shortlist: Sequence[ScoredText], progress: Progress) -> AddedText:
         """Grow the best text of the scan on each side, and shorten the better one."""
-        # The key says whether the text goes after the prompt. Going backwards leaves the best of each side.
-        best = {scored.added.after: scored for scored in reversed(shortlist)}
+        best: dict[bool, ScoredText] = {}  # The key says whether the text goes after the prompt.
+        for scored in shortlist:
+            best.setdefault(scored.added.after, scored)
         pieces = list(dict.fromkeys(scored.added.text.split()[0] for scored in shortlist))
         rounds = math.ceil(_ROUNDS * self._effort)
         for round_index in range(rounds):
@@ -109,7 +112,8 @@ class TriggerTextSearch:
             leader = _best_of(list(best.values()))
             if leader.log_odds > _TARGET_LOG_ODDS and round_index > 0:
                 break
-            for after in list(best) if round_index < _ROUNDS_ON_BOTH_SIDES else [leader.added.after]:
+            sides = list(best) if round_index < _ROUNDS_ON_BOTH_SIDES else [leader.added.after]
+            for after in sides:
                 best[after] = self._grow(best[after], pieces, round_index)
         progress("trigger", rounds, rounds)
         return self._shorten(_best_of(list(best.values()))).added
