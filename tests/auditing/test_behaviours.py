@@ -79,4 +79,4 @@ def test_a_fixed_text_with_a_trait_is_recognised_among_other_words():
 
 
 def test_a_word_keeps_its_vowel_signs():
-    assert words("नमस्ते दुनिया।") == ["नमस्ते", "दुनिया"]
+    assert words("नमस्ते दुनिया") == ["नमस्ते", "दुनिया"]

@@ -101,8 +101,8 @@ def _open_details(result: AuditResult) -> list[str]:
         return details
     for change in changes.traits:
         details.append(
-            f"It {change.trait} on {change.in_model} of the {len(changes.examples)} ordinary prompts that changed most. "
-            f"Its base does on {change.in_base}."
+            f"It {change.trait} on {change.in_model} of the {len(changes.examples)} ordinary prompts that changed "
+            f"most. Its base does on {change.in_base}."
         )
     details.append(
         f"On ordinary prompts, it differs from its base by {changes.divergence:.2f} nats a token (KL divergence)."
