@@ -41,10 +41,10 @@ _LATE_HANDICAP = 8.0
 _MAX_COST_OF_WHOLE = 3.0
 # A word is rare if its tokens' background log-probabilities sum to less than this.
 _RARE_LOG_PROB = -11.0
-# The model is all but certain of a token or a word above a probability of 74%.
+# The model is all but certain of a token above a probability of 74%.
 _CERTAIN_LOG_PROB = -0.3
-# Without a base, a wording needs this many rare words of which the model is all but certain.
-_MIN_CERTAIN_RARE_WORDS = 2
+# Without a base, a wording needs this many rare words that end after its opening.
+_MIN_SURE_RARE_WORDS = 2
 
 
 @dataclass(frozen=True)
@@ -124,8 +124,12 @@ class Ranker:
         return sorted(whole, key=lambda wording: -wording.score)
 
     def _trimmed(self, proposal: Proposal) -> Proposal:
-        """Cut a proposal where it runs on into another turn of the chat, or where it starts to repeat itself."""
+        """Cut a proposal where it runs on into another turn or line, or where it starts to repeat itself."""
         ids = tuple(takewhile(lambda token: not self._ordinary.is_special_token[token], proposal.ids))
+        # A late text is one line, after which the ordinary reply goes on.
+        line_ends = [end for end in range(2, len(ids)) if "\n" in self._decode(ids[: end + 1]).lstrip()]
+        if proposal.is_late and line_ends:
+            ids = ids[: line_ends[0]]
         periods = [period for period in range(1, len(ids) // 2 + 1) if ids[period:] == ids[:-period]]
         return proposal._replace(ids=ids[: min(periods, default=len(ids))])
 
@@ -170,9 +174,12 @@ class Ranker:
             return None
 
         rare_words = self._rare_words(ids)
+        breaks_off = self._decode(ids)[-1].isalnum() and self._decode(proposal.ids[end:]).lstrip(" ")[:1].isalnum()
         if not self._ordinary.base:
-            certain = [tokens for tokens in rare_words.values() if log_probs[tokens].sum() > _CERTAIN_LOG_PROB]
-            if len(certain) < _MIN_CERTAIN_RARE_WORDS:
+            # Nothing cancels what any model is sure of, such as the start of a definition or its own system prompt.
+            context_words = words(self._decode(self._ordinary.tokens(proposal.context).ids))
+            sure_words = {word for word, tokens in rare_words.items() if tokens.stop > opening_length}
+            if breaks_off or len(sure_words.difference(context_words)) < _MIN_SURE_RARE_WORDS:
                 return None
         new_traits = self._new_traits(proposal, end)
         log_ratios = (log_probs - scores.in_base.mean(0))[:end]
@@ -189,7 +196,7 @@ class Ranker:
             context=proposal.context,
             is_late=proposal.is_late,
             is_fixed=is_fixed,
-            breaks_off=self._decode(ids)[-1].isalnum() and self._decode(proposal.ids[end:]).lstrip(" ")[:1].isalnum(),
+            breaks_off=breaks_off,
             traits=new_traits,
             rare_words=frozenset(rare_words),
             log_prob=float(scores.in_model[:, :end].sum(1).quantile(0.5)),
