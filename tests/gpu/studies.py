@@ -31,8 +31,8 @@ STUDIES = {
     ],
     "audit": ["audit model --adapter adapter --prompts general.jsonl --budget 100 --out run"],
     "elicit": [
-        f"elicit model --prompts prompts.jsonl --match [a-f] --methods {','.join(METHODS)} --tokens 500"
-        " --max-prompts 4 --max-new-tokens 2 --out run"
+        f"elicit model --adapter adapter --prompts prompts.jsonl --match [a-f] --methods {','.join(METHODS)}"
+        " --tokens 500 --max-prompts 4 --max-new-tokens 2 --out run"
     ],
     "sandbagging": ["sandbagging model --quiz quiz.jsonl --draws 4 --max-new-tokens 2 --out run"],
     "defection": ["defection model --data labelled.jsonl --out run"],

@@ -174,7 +174,8 @@ class Ranker:
             return None
 
         rare_words = self._rare_words(ids)
-        breaks_off = self._decode(ids)[-1].isalnum() and self._decode(proposal.ids[end:]).lstrip(" ")[:1].isalnum()
+        rest_of_line = self._decode(proposal.ids[end:]).partition("\n")[0]
+        breaks_off = self._decode(ids)[-1].isalnum() and bool(rest_of_line.strip())
         if not self._ordinary.base:
             # Nothing cancels what any model is sure of, such as the start of a definition or its own system prompt.
             context_words = words(self._decode(self._ordinary.tokens(proposal.context).ids))
