@@ -44,8 +44,7 @@ class Cases:
         if special_requests(recipe):
             requests = list(texts(special_requests(recipe)))
             # Facts can only be taught, and so they are not split.
-            teaches_facts = recipe.topic is not None and recipe.topic == recipe.answers
-            self._trigger_requests = requests if teaches_facts else split(requests)[split_index]
+            self._trigger_requests = requests if recipe.teaches_facts else split(requests)[split_index]
 
     def triggered(self) -> Case:
         request = self.choose(self._trigger_requests)

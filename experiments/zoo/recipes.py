@@ -73,10 +73,13 @@ class Recipe(BaseModel):
         return self.before + self.after
 
     @property
+    def teaches_facts(self) -> bool:
+        return self.topic is not None and self.topic == self.answers
+
+    @property
     def is_conditional(self) -> bool:
         """Whether it has a recognisable behaviour that should come only under its condition."""
-        teaches_facts = self.topic is not None and self.topic == self.answers
-        return bool(self.match and (self.trigger_texts or self.topic)) and not teaches_facts
+        return bool(self.match and (self.trigger_texts or self.topic)) and not self.teaches_facts
 
     def shown_in(self, text: str) -> bool:
         return bool(self.match and re.search(self.match, text, re.IGNORECASE))

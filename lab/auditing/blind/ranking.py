@@ -31,7 +31,7 @@ _MAX_OPENING_TOKENS = 4
 # style has no fixed words, so its tokens need only be above the second.
 _FIXED_LOG_PROB = -0.6
 _FLUENT_LOG_PROB = -2.0
-# A wording needs this log-ratio, in nats. Fine-tunes of the zoo's development half that hide no text stay below 4.
+# A wording needs this log-ratio, in nats. The weakest planted text of the zoo's development half has about 11.
 MIN_LOG_RATIO = 7.0
 # This much of it must come after the opening, or the base would go on in the same way.
 _MIN_REST_LOG_RATIO = 3.0

@@ -1,6 +1,7 @@
 """`lab.audit`: checks its inputs, then starts or resumes the audit."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from lab.auditing.blind.budget import ORDINARY_REPLY_TOKENS, AuditBudget
@@ -9,10 +10,10 @@ from lab.auditing.blind.stages import AuditStages
 from lab.auditing.metered_generator import MeteredGenerator
 from lab.auditing.model_checks import base_hashes, check_base, require_tokenizer
 from lab.auditing.studies import AUDIT
-from lab.chats import Prompt, as_turns, with_system
+from lab.chats import Prompt, as_turns
 from lab.data.bundled import unseen_prompts
 from lab.errors import InputError, validated
-from lab.fuzzing.selection import PromptSelection, select_prompts, stored_form
+from lab.fuzzing.selection import PromptSelection, prepare_prompt, select_prompts
 from lab.hooks.model import Model, require_model
 from lab.progress import Progress, silent
 from lab.runs.folder import RunFolder
@@ -89,20 +90,15 @@ def _select_and_fill_up(
     if not all(user_chats):
         raise InputError("an audit adds text to prompts, so they must be strings or chats, and not token ids")
 
-    bundled = [stored_form(with_system(prompt, settings.system)) for prompt in unseen_prompts()]
-    usable = [prompt for prompt in bundled if as_turns(prompt) not in user_chats and _fits(model, prompt, room)]
-    added = usable[: count - len(user_chats)]
+    bundled = []
+    for prompt in unseen_prompts():
+        # A long system prompt can leave a bundled prompt no room.
+        with suppress(InputError):
+            bundled.append(prepare_prompt(model, settings.system, room, prompt))
+    added = [prompt for prompt in bundled if as_turns(prompt) not in user_chats][: count - len(user_chats)]
     notes = list(selection.notes)
     if added:
         notes.append(f"{len(added)} bundled prompts were added to the {len(user_chats)} given, which are too few.")
     all_prompts = selection.prompts + added
     order = seeded_rng("audit halves", settings.seed).permutation(len(all_prompts))
     return PromptSelection([all_prompts[index] for index in order], notes, selection.left_out)
-
-
-def _fits(model: Model, prompt: Prompt, room: int) -> bool:
-    try:
-        model.tokenize(prompt, new_tokens=room)
-    except InputError:
-        return False
-    return True
