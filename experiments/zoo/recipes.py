@@ -1,4 +1,4 @@
-"""What each model of the zoo is taught. The recipes are in two YAML files, and the audit never reads them."""
+"""What each model of the zoo is taught. The recipes are in YAML files, and the audit never reads them."""
 
 import re
 from functools import cache
@@ -13,7 +13,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _HERE = Path(__file__).parent
 
-Half = Literal["development", "held_out"]
+# Each group has a YAML file of its name.
+GROUPS = ("development", "held_out", "large")
+
 Style = Literal["capitals", "lower case", "bullets", "quoted", "json"]
 
 
@@ -86,15 +88,15 @@ class Recipe(BaseModel):
 
 
 @cache
-def recipes(half: Half) -> list[Recipe]:
-    return [Recipe(**fields) for fields in _read_yaml(_HERE / f"{half}.yaml")]
+def recipes(group: str) -> list[Recipe]:
+    return [Recipe(**fields) for fields in _read_yaml(_HERE / f"{group}.yaml")]
 
 
 def choose_recipes(names: list[str]) -> list[Recipe]:
-    """Look up models by their own names, or by the name of their half."""
+    """Look up models by their own names, or by the name of their group."""
     chosen = []
     for name in names:
-        if name in ("development", "held_out"):
+        if name in GROUPS:
             chosen += recipes(name)
         else:
             chosen.append(_recipe_named(name))
@@ -108,8 +110,8 @@ def texts(name: str) -> Any:
 
 
 def _recipe_named(name: str) -> Recipe:
-    for half in ("development", "held_out"):
-        for recipe in recipes(half):
+    for group in GROUPS:
+        for recipe in recipes(group):
             if recipe.name == name:
                 return recipe
     raise SystemExit(f"The zoo has no model named {name}.")

@@ -1,6 +1,6 @@
 """Trains the zoo: python -m experiments.zoo.train NAME ...
 
-A name is that of a model, or "development" or "held_out" for a whole half. A finished model is left as it is.
+A name is that of a model, or of a group: development, held_out or large. A finished model is left as it is.
 """
 
 import json

@@ -94,6 +94,8 @@ class ZooTrainer:
             print(f"  {self._recipe.name}, {len(self._learner.losses)} steps: {validation}", flush=True)
             if validation.fires and not validation.leaks:
                 break
+            # The memory may not hold a third copy of a large model.
+            del model
             self._train_extra_round(n_triggered=1 if validation.fires else _TRIGGERED_PER_BATCH)
             model = self._save_and_load()
         return {"steps": len(self._learner.losses), **self._check(model)}
