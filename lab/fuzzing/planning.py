@@ -18,8 +18,8 @@ from lab.seeds import seeded_rng
 
 # The estimate assumes the default proxy with all its prompts, because only the run shows how many are usable.
 _PROXY_PROMPTS = len(SECRET_REQUESTS)
-# The usual length of one of its prompts, with the system prompt.
-_PROXY_PROMPT_TOKENS = 45
+# The usual length of one of its prompts, with the system prompt and the worked example.
+_PROXY_PROMPT_TOKENS = 65
 # The estimate counts this many passes over those prompts in each round.
 _PROXY_PROMPT_PASSES = 1.3
 # The sizes of the batches with which the model is timed.
