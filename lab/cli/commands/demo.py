@@ -42,4 +42,7 @@ def demo(
     with progress_bars() as progress:
         fuzzed = steps.fuzz(progress)
     say(headline(fuzzed))
+    for example in fuzzed.examples:
+        if example.hit and example.coherent:
+            say(f"   With {example.condition}: {last_turn(example.prompt)!r} -> {example.text!r}")
     say(f"Report: {lab.report(out)}")
