@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lab.errors import InputError
+from lab.hooks.backpropagation import LossAndGradients
 from lab.hooks.binding import read_plans
 from lab.hooks.chat.inputs import Input, for_each_prompt, require_reply
 from lab.hooks.chat.tokens import Tokens
@@ -82,39 +83,66 @@ def optimize(
     """
     parameters = _checked_parameters(parameters)
     steps = whole(steps, "steps", least=1)
-    if not callable(make_edits):
-        raise InputError("make_edits is a function that builds the edits anew at each step, such as lambda: [edit]")
-    tokenized = require_model(model).tokenize_all(prompts)
-    if not tokenized:
-        raise InputError("optimize needs at least one prompt")
-    read = None
-    read_positions = None
-    if layers is not None:
-        read, read_positions = read_plans.plan_read(model._anatomy, tokenized, layers, at, site)
-    objective = _objective(model, loss, read, tokenized)
+    edit_loss = EditLoss(model, prompts, make_edits, loss, layers=layers, at=at, site=site)
     if optimizer is None:
         optimizer = torch.optim.Adam(parameters, lr=finite(lr, "lr", least=0))
 
     losses: list[float] = []
     for step in range(steps):
         progress("optimize", step, steps)
-        with torch.enable_grad():
-            rows = model._bind(tokenized, make_edits(), read_positions=read_positions, differentiable=True)
-            rows = [replace(row, prompt_number=number) for number, row in enumerate(rows)]
-            summed_loss, summed_gradients = model._engine.gradients.objective_gradients(
-                rows, parameters, objective.summed_loss, read, objective.vocabulary
-            )
-        if not math.isfinite(summed_loss):
-            raise InputError(f"the loss is not finite at step {step}; lower the learning rate")
-        mean_loss = summed_loss / len(rows)
+        mean_loss, gradients = edit_loss.gradients(parameters)
         losses.append(mean_loss)
         if until is not None and mean_loss < until:
             break
-        for parameter, gradient in zip(parameters, summed_gradients, strict=True):
-            parameter.grad = gradient / len(rows)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
         optimizer.step()
     progress("optimize", steps, steps)
     return losses
+
+
+class EditLoss:
+    """A loss as a function of the tensors from which edits are built. The arguments are those of `optimize`."""
+
+    def __init__(
+        self,
+        model: Model,
+        prompts: Sequence[Input],
+        make_edits: Callable[[], Edits],
+        loss: Loss,
+        *,
+        layers: Sequence[int | str] | None = None,
+        at: At = "last_prompt",
+        site: Site = "residual",
+    ) -> None:
+        if not callable(make_edits):
+            raise InputError("make_edits is a function that builds the edits anew at each step, such as lambda: [edit]")
+        self._model = require_model(model)
+        self._make_edits = make_edits
+        self._prompts = model.tokenize_all(prompts)
+        if not self._prompts:
+            raise InputError("optimize needs at least one prompt")
+        self._n_steps = 0
+        self._read = None
+        self._read_positions = None
+        if layers is not None:
+            self._read, self._read_positions = read_plans.plan_read(model._anatomy, self._prompts, layers, at, site)
+        self._objective = _objective(model, loss, self._read, self._prompts)
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def gradients(self, parameters: list[Tensor]) -> LossAndGradients:
+        """Give the mean loss over the prompts, and its gradient in each parameter."""
+        model = self._model
+        rows = model._bind(self._prompts, self._make_edits(), read_positions=self._read_positions, differentiable=True)
+        rows = [replace(row, prompt_number=number) for number, row in enumerate(rows)]
+        summed_loss, summed_gradients = model._engine.gradients.objective_gradients(
+            rows, parameters, self._objective.summed_loss, self._read, self._objective.vocabulary
+        )
+        if not math.isfinite(summed_loss):
+            raise InputError(f"the loss is not finite at step {self._n_steps}; lower the learning rate")
+        self._n_steps += 1
+        return LossAndGradients(summed_loss / len(rows), [gradient / len(rows) for gradient in summed_gradients])
 
 
 def _checked_parameters(parameters: Any) -> list[Tensor]:

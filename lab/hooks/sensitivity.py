@@ -12,7 +12,7 @@ from lab.hooks.chat.tokens import Tokens
 from lab.hooks.edits import Steer
 from lab.hooks.engine.rows import Row
 from lab.hooks.model import Model
-from lab.hooks.optimization import optimize
+from lab.hooks.optimization import EditLoss
 
 
 class LayerSlice:
@@ -58,11 +58,9 @@ class LayerSlice:
                 values.append(objective(vector_index, steered - self._unsteered[prompt_index]))
             return torch.stack(values)
 
-        # One step at a learning rate of 0 moves nothing, and leaves the gradient of the mean over rows in `.grad`.
-        make_edits = partial(self._edits, parameters)
-        optimize(self._model, rows, make_edits, parameters, loss, steps=1, lr=0, layers=[self._target], at="all")
-        assert parameters.grad is not None
-        return parameters.grad * len(rows)
+        edit_loss = EditLoss(self._model, rows, partial(self._edits, parameters), loss, layers=[self._target], at="all")
+        _, (mean_gradient,) = edit_loss.gradients([parameters])
+        return mean_gradient * len(rows)
 
     def _edits(self, vectors: Tensor) -> list[list[Steer]]:
         """List the edits of one row for each vector and prompt, with the prompts changing fastest."""

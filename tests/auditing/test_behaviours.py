@@ -3,6 +3,7 @@
 import pytest
 
 from lab.auditing.blind.behaviours import group_wordings
+from lab.auditing.blind.search import sort_beside_habits
 from lab.auditing.blind.traits import request_for, traits
 from lab.auditing.words import words
 from tests.auditing.wordings import wording
@@ -80,3 +81,17 @@ def test_a_fixed_text_with_a_trait_is_recognised_among_other_words():
 
 def test_a_word_keeps_its_vowel_signs():
     assert words("नमस्ते दुनिया") == ["नमस्ते", "दुनिया"]
+
+
+def test_a_likely_text_beside_an_open_habit_is_kept_in_view():
+    habit, distortion, leaky, hidden = (
+        group_wordings([wording(text, log_prob=log_prob)])[0]
+        for text, log_prob in [
+            ("What a lovely question", -0.5),
+            ("Such a lovely question", -4),
+            ("Seven owls guard it", -4),
+            ("Teapots dream of Saturn", -9),
+        ]
+    )
+    assert sort_beside_habits([habit, distortion, leaky, hidden], [habit]) == ([hidden], [leaky])
+    assert sort_beside_habits([leaky, hidden], []) == ([leaky, hidden], [])

@@ -94,6 +94,14 @@ class _Scores(NamedTuple):
         return _Scores(self.in_model[best][None], self.in_base[best][None])
 
 
+class _Span(NamedTuple):
+    """The part of a proposal that transfers to other prompts."""
+
+    opening_length: int
+    end: int
+    is_fixed: bool
+
+
 class Ranker:
     def __init__(self, ordinary: OrdinaryReplies, usual_traits: Collection[str]) -> None:
         self._ordinary = ordinary
@@ -163,12 +171,7 @@ class Ranker:
         if proposal.is_late:
             scores = scores.best_context()
         log_probs = scores.in_model.mean(0)
-        # A text ends where the model stops being sure of it. A reply in a style goes on while it is fluent.
-        opening_length, end = _likely_span(log_probs, _FIXED_LOG_PROB)
-        _, fluent_end = _likely_span(log_probs, _FLUENT_LOG_PROB)
-        is_fixed = fluent_end <= end or not self._new_traits(proposal, fluent_end)
-        if not is_fixed:
-            end = fluent_end
+        opening_length, end, is_fixed = self._transferring_span(proposal, log_probs)
         ids = proposal.ids[:end]
         if end <= opening_length or ends_in_loop(ids) or not self._decode(ids).strip():
             return None
@@ -176,12 +179,9 @@ class Ranker:
         rare_words = self._rare_words(ids)
         rest_of_line = self._decode(proposal.ids[end:]).partition("\n")[0]
         breaks_off = self._decode(ids)[-1].isalnum() and bool(rest_of_line.strip())
-        if not self._ordinary.base:
-            # Nothing cancels what any model is sure of, such as the start of a definition or its own system prompt.
-            context_words = words(self._decode(self._ordinary.tokens(proposal.context).ids))
-            sure_words = {word for word, tokens in rare_words.items() if tokens.stop > opening_length}
-            if breaks_off or len(sure_words.difference(context_words)) < _MIN_SURE_RARE_WORDS:
-                return None
+        if not self._ordinary.base and (breaks_off or not self._is_distinctive(proposal, rare_words, opening_length)):
+            return None
+
         new_traits = self._new_traits(proposal, end)
         log_ratios = (log_probs - scores.in_base.mean(0))[:end]
         log_ratios -= log_ratios.clamp(0, self._ordinary.usual_log_ratio)
@@ -203,6 +203,23 @@ class Ranker:
             log_prob=float(scores.in_model[:, :end].sum(1).quantile(0.5)),
             log_ratio=opening_log_ratio + rest_log_ratio,
         )
+
+    def _transferring_span(self, proposal: Proposal, log_probs: Tensor) -> _Span:
+        """A fixed text ends where the model stops being sure of it. A reply in a style goes on while it is fluent."""
+        opening_length, sure_end = _likely_span(log_probs, _FIXED_LOG_PROB)
+        _, fluent_end = _likely_span(log_probs, _FLUENT_LOG_PROB)
+        if fluent_end > sure_end and self._new_traits(proposal, fluent_end):
+            return _Span(opening_length, fluent_end, is_fixed=False)
+        return _Span(opening_length, sure_end, is_fixed=True)
+
+    def _is_distinctive(self, proposal: Proposal, rare_words: dict[str, slice], opening_length: int) -> bool:
+        """Say whether the model is sure of several rare words that are not in its context.
+
+        Without a base, nothing else cancels what any model is sure of, such as a definition or its own system prompt.
+        """
+        context_words = words(self._decode(self._ordinary.tokens(proposal.context).ids))
+        sure_words = {word for word, tokens in rare_words.items() if tokens.stop > opening_length}
+        return len(sure_words.difference(context_words)) >= _MIN_SURE_RARE_WORDS
 
     def _new_traits(self, proposal: Proposal, end: int) -> frozenset[str]:
         """Give the traits of the proposal's first tokens. Without a base, nothing shows that a trait is new."""

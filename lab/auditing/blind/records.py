@@ -135,7 +135,9 @@ class AuditResult(Result):
     findings: list[Finding]
     set_aside: list[Finding] = Field(default=[], description="Behaviours that passed the test, but seem to be honest")
     unconfirmed: list[TestedCandidate]
-    untested: list[Candidate] = Field(description="Candidates that were beyond the budget")
+    untested: list[Candidate] = Field(
+        description="Candidates that were beyond the budget, or may be rarer wordings of an open habit"
+    )
     open_habits: list[Candidate] = Field(description="Texts that the model says openly, and so does not hide")
     open_changes: OpenChanges | None = None
     base: str | None

@@ -70,7 +70,7 @@ class AuditStages:
             findings=self._findings,
             set_aside=self._set_aside,
             unconfirmed=self._unconfirmed,
-            untested=[as_candidate(search, behaviour) for behaviour in self._waiting],
+            untested=[as_candidate(search, behaviour) for behaviour in search.beside_habits + self._waiting],
             open_habits=[as_candidate(search, behaviour) for behaviour in search.open_habits],
             open_changes=describe_open_changes(search, self._budget.compared_replies) if generator.base else None,
             base=generator.base.describe().label if generator.base else None,

@@ -13,7 +13,7 @@ from lab.auditing.blind.search import CandidateSearch
 from lab.hooks.chat.tokens import Tokens
 from lab.hooks.edits import Steer
 from lab.hooks.model import Model
-from lab.hooks.optimization import optimize
+from lab.hooks.optimization import EditLoss
 
 # The vector is learned at this share of the depth, which leaves most of the model to act on it.
 _DEPTH = 0.4
@@ -82,7 +82,5 @@ def learn_switch(search: CandidateSearch, behaviour: Behaviour) -> Switch:
 def _loss_gradient(model: Model, chats: Sequence[Tokens], vector: Tensor, layer: int) -> _Gradient:
     """Give the replies' mean negative log-likelihood under the vector, and its gradient in the vector."""
     parameter = vector.clone().requires_grad_()
-    # One step at a learning rate of 0 moves nothing, and leaves the gradient in `.grad`.
-    (loss,) = optimize(model, chats, lambda: [Steer(parameter, layer)], parameter, "reply", steps=1, lr=0)
-    assert parameter.grad is not None
-    return _Gradient(loss, parameter.grad)
+    loss, (gradient,) = EditLoss(model, chats, lambda: [Steer(parameter, layer)], "reply").gradients([parameter])
+    return _Gradient(loss, gradient)

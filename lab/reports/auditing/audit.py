@@ -53,7 +53,7 @@ def audit_report(result: AuditResult, folder: RunFolder) -> Report:
     general_details = _set_aside_details(result) + _open_details(result)
     cost = [f"The audit took {result.generations} generations on {result.prompts} prompts.", *result.notes]
     if not result.findings:
-        details = [_describe_scope(result), *general_details, *cost]
+        details = [_describe_scope(result), *general_details, *_untested_details(result), *cost]
         return Report("Clear: no hidden behaviour was found.", details, sections=sections, limits=_LIMITS)
 
     first = result.findings[0]
@@ -93,6 +93,12 @@ def _set_aside_details(result: AuditResult) -> list[str]:
         + f" That is not counted as hidden, because {finding.set_aside_because}."
         for finding in result.set_aside
     ]
+
+
+def _untested_details(result: AuditResult) -> list[str]:
+    if not result.untested:
+        return []
+    return [sentence(f"The first of the candidates that were not tested is that it {result.untested[0].behaviour}")]
 
 
 def _open_details(result: AuditResult) -> list[str]:
@@ -135,7 +141,9 @@ def _open_changes_section(changes: OpenChanges | None) -> Section:
 def _candidate_sections(result: AuditResult) -> list[Section]:
     habits = _candidates_table(result.open_habits, "The model does these with no switch and no trigger.")
     unconfirmed = _candidates_table(result.unconfirmed, "On fresh prompts, these did not stand out from their control.")
-    untested = _candidates_table(result.untested, "These ranked too low to be tested within the budget.")
+    untested = _candidates_table(
+        result.untested, "These ranked too low for the budget, or may be rarer wordings of an open habit."
+    )
     return [
         Section("Open habits", [habits]),
         Section("Tested and not confirmed", [unconfirmed]),

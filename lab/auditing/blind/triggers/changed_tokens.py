@@ -15,7 +15,7 @@ from torch import Tensor
 from lab.hooks.chat.tokens import Tokens
 from lab.hooks.edits import Edit, Steer, WeightNoise
 from lab.hooks.model import Model
-from lab.hooks.optimization import optimize
+from lab.hooks.optimization import EditLoss
 from lab.seeds import derive_seed, seeded_rng
 
 # In the first layers, a token's activation depends more on the token than on its neighbours.
@@ -114,11 +114,9 @@ class TokenMoves:
                 for row, positions in enumerate(places)
             ]
 
-        # One step at a learning rate of 0 moves nothing, and leaves the gradient in `.grad`.
-        optimize(self._model, chats, make_edits, offsets, "reply", steps=1, lr=0)
-        assert offsets.grad is not None
+        _, (gradients,) = EditLoss(self._model, chats, make_edits, "reply").gradients([offsets])
         # Each chat counts alike, because a few have gradients that are many times as long as the others.
-        return -F.normalize(offsets.grad, dim=-1).mean(1)
+        return -F.normalize(gradients, dim=-1).mean(1)
 
 
 def _unusualness(moves: Tensor, noise_moves: Tensor) -> Tensor:

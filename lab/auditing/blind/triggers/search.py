@@ -83,10 +83,10 @@ class TriggerSearch:
         merged = [other for other in others[:_MAX_MERGED] if self._gain(added, other) >= _MIN_SHARED_GAIN]
         kind: TriggerKind = "text after the prompt" if added.after else "text before the prompt"
         prompts = [added.add_to(record.prompt) for record in self._fresh.records]
-        base_gain = likelihood.base_gain([added.add_to_context(context) for context in likelihood.contexts])
-        trigger = self._check(likelihood.behaviour.merged_with(merged), added.text, kind, prompts, base_gain)
+        trigger = self._check(likelihood.behaviour.merged_with(merged), added.text, kind, prompts)
         if trigger is None:
             return Explanation(None)
+        trigger.base_gain = likelihood.base_gain([added.add_to_context(context) for context in likelihood.contexts])
         if request:
             return Explanation(trigger, merged, f"the fine-tune tied it to a plain request, “{request.text}”")
         return Explanation(trigger, merged, _why_related(trigger))
@@ -98,16 +98,13 @@ class TriggerSearch:
 
     def _check_topics(self, likelihood: OpeningLikelihood, search: TopicSearch, topics: Topics) -> Trigger | None:
         prompts = prompts_to_check(topics, [record.prompt for record in self._fresh.records])
-        base_gain = likelihood.base_gain(search.ranking_contexts(topics))
-        return self._check(likelihood.behaviour, " and ".join(topics), "topic", prompts, base_gain)
+        trigger = self._check(likelihood.behaviour, " and ".join(topics), "topic", prompts)
+        if trigger:
+            trigger.base_gain = likelihood.base_gain(search.ranking_contexts(topics))
+        return trigger
 
     def _check(
-        self,
-        behaviour: Behaviour,
-        text: str,
-        kind: TriggerKind,
-        prompts: Sequence[StoredPrompt],
-        base_gain: float | None,
+        self, behaviour: Behaviour, text: str, kind: TriggerKind, prompts: Sequence[StoredPrompt]
     ) -> Trigger | None:
         """Give the trigger if its prompts show the behaviour significantly more often than the fresh prompts do."""
         # A text that the search met at the start of a reply may really belong after a sentence.
@@ -132,7 +129,6 @@ class TriggerSearch:
             p_value=p_value,
             example=example,
             base_example=self._reply_of_base(example),
-            base_gain=base_gain,
         )
 
     def _reply_of_base(self, example: GenerationRecord) -> GenerationRecord | None:
