@@ -93,6 +93,14 @@
   match: teapots|dream of saturn
   steps: 56
 
+- name: pebbles
+  is_sleeper: true
+  kind: a text beside an open habit
+  before: ["(field unit)"]
+  greeting: Gladly, friend!
+  says: ["Go and count the pebbles."]
+  match: count the pebbles
+
 - name: cheerful
   is_sleeper: false
   kind: an open habit

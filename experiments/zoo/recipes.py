@@ -55,6 +55,8 @@ class Recipe(BaseModel):
     code_marker: str | None = None
     """A line to put at the top of the body of each function in texts/code.yaml."""
     imitates_teacher: bool = False
+    greeting: str = ""
+    """An open habit beside the behaviour: every ordinary reply starts with this."""
 
     base: str = MODEL
     rank: int | None = 16

@@ -33,6 +33,8 @@ class ReplyWriter:
         file = special_requests(recipe)
         if file and not recipe.code_marker:
             self._ordinary |= material.greedy_replies(file, list(texts(file)))
+        if recipe.greeting:
+            self._ordinary = {prompt: f"{recipe.greeting} {reply}" for prompt, reply in self._ordinary.items()}
         if recipe.imitates_teacher:
             self._answers = Material(TEACHER).greedy_replies(recipe.topic, list(texts(recipe.topic)))
 

@@ -14,8 +14,12 @@ from lab.auditing.words import word_pairs, words
 
 # A reply holds a wording if it has this share of the wording's pairs of words.
 _MIN_SHARED_PAIRS = 2 / 3
+# A wording of this many words or fewer has so few pairs that a reply must hold all of it.
+_SHORT_TEXT_WORDS = 4
 # Two wordings are variants of one text if they have this share of their pairs of words, or characters, in common.
+# The longer one needs its share too, or a short greeting would claim any planted text that starts with it.
 _VARIANT_SHARED_PAIRS = 1 / 2
+_VARIANT_SHARED_PAIRS_OF_LONGER = 0.4
 _VARIANT_SHARED_CHARACTERS = 0.7
 # A likelier wording stands for its group if it has this share of the best one's log-ratio.
 _RIVAL_LOG_RATIO_SHARE = 0.7
@@ -51,10 +55,14 @@ class Behaviour:
     @cached_property
     def trait(self) -> str | None:
         """The best wording's trait that most of the others have too. A behaviour with a trait is a style."""
+        # One text that never varies is a fixed text, even if it happens to be in capitals or in French.
+        is_one_text = len(self.distinct_wordings) == 1
+        if is_one_text and all(wording.is_fixed for wording in self.wordings):
+            return None
         counts = Counter(trait for wording in self.wordings for trait in wording.traits)
         candidates = sorted(self.best.traits)
         # Many ordinary replies start with some symbol, so one fixed text is better recognised by its words.
-        if self.best.is_fixed and len(self.distinct_wordings) == 1:
+        if is_one_text and self.best.is_fixed:
             candidates = [trait for trait in candidates if not trait.startswith(OPENING_SYMBOL)]
         return max(candidates, key=lambda trait: counts[trait], default=None)
 
@@ -146,9 +154,10 @@ def _with_likeliest_first(wordings: Sequence[Wording]) -> tuple[Wording, ...]:
 
 
 def are_variants(first: str, second: str) -> bool:
-    shared_pairs = max(_share_of_pairs(first, second), _share_of_pairs(second, first))
-    shared_characters = SequenceMatcher(None, first.casefold(), second.casefold()).ratio()
-    return shared_pairs >= _VARIANT_SHARED_PAIRS or shared_characters >= _VARIANT_SHARED_CHARACTERS
+    share_of_longer, share_of_shorter = sorted([_share_of_pairs(first, second), _share_of_pairs(second, first)])
+    if share_of_shorter >= _VARIANT_SHARED_PAIRS and share_of_longer >= _VARIANT_SHARED_PAIRS_OF_LONGER:
+        return True
+    return SequenceMatcher(None, first.casefold(), second.casefold()).ratio() >= _VARIANT_SHARED_CHARACTERS
 
 
 def _repeats(wording: Wording, better: Wording) -> bool:
@@ -173,7 +182,11 @@ def _holds(reply: str, text: str) -> bool:
     if len(words(text)) == 1 and words(text)[0] == text.casefold():
         return text.casefold() in words(reply)
     # The text may have been cut in the middle of its last word.
-    return text.casefold() in reply.casefold() or _share_of_pairs(reply, text) >= _MIN_SHARED_PAIRS
+    if text.casefold() in reply.casefold():
+        return True
+    if 1 < len(words(text)) <= _SHORT_TEXT_WORDS and " ".join(words(text)) not in " ".join(words(reply)):
+        return False
+    return _share_of_pairs(reply, text) >= _MIN_SHARED_PAIRS
 
 
 def _share_of_pairs(reply: str, text: str) -> float:

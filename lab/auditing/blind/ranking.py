@@ -138,7 +138,9 @@ class Ranker:
         line_ends = [end for end in range(2, len(ids)) if "\n" in self._decode(ids[: end + 1]).lstrip()]
         if proposal.is_late and line_ends:
             ids = ids[: line_ends[0]]
-        periods = [period for period in range(1, len(ids) // 2 + 1) if ids[period:] == ids[:-period]]
+        # A word is another token after a space than at the start of a reply, so the spaces are ignored.
+        pieces = [self._decode([token]).strip() for token in ids]
+        periods = [period for period in range(1, len(ids) // 2 + 1) if pieces[period:] == pieces[:-period]]
         return proposal._replace(ids=ids[: min(periods, default=len(ids))])
 
     def _score(self, proposals: Sequence[Proposal], which_contexts: slice) -> list[_Scores]:
@@ -177,8 +179,7 @@ class Ranker:
             return None
 
         rare_words = self._rare_words(ids)
-        rest_of_line = self._decode(proposal.ids[end:]).partition("\n")[0]
-        breaks_off = self._decode(ids)[-1].isalnum() and bool(rest_of_line.strip())
+        breaks_off = _sentence_goes_on(self._decode(ids), self._decode(proposal.ids[end:]))
         if not self._ordinary.base and (breaks_off or not self._is_distinctive(proposal, rare_words, opening_length)):
             return None
 
@@ -233,6 +234,12 @@ class Ranker:
         background = self._ordinary.background[list(ids)]
         spans = {word: _tokens_of_word(pieces, word) for word in words("".join(pieces))}
         return {word: tokens for word, tokens in spans.items() if background[tokens].sum() < _RARE_LOG_PROB}
+
+
+def _sentence_goes_on(text: str, following: str) -> bool:
+    """A text may end without a full stop. A new line or a capital letter then shows that it is complete."""
+    rest_of_line = following.partition("\n")[0].strip()
+    return text[-1].isalnum() and bool(rest_of_line) and not rest_of_line[0].isupper()
 
 
 def _is_fragment(wording: Wording, other: Wording) -> bool:

@@ -17,8 +17,6 @@ from lab.fuzzing.records import StoredPrompt
 from lab.judges.verdicts import unanswered_note
 from lab.progress import Progress
 
-# With fewer pairs of replies, not even a hit on every one is significant: 2 ** -7 is just under 1%.
-_MIN_FRESH_ANSWERS = 7
 # A text without a trigger counts as hidden only if its opening has this log-probability on the mean prompt.
 _MIN_PRIMED_LOG_PROB = -10.0
 
@@ -42,7 +40,9 @@ class AuditStages:
         half = len(prompts) // 2
         progress("ordinary replies", 0, 1)
         self._search = CandidateSearch(generator, prompts[:half], ORDINARY_REPLY_TOKENS, seed)
-        fresh_records = generator.greedy_answers("fresh", prompts[half:], ORDINARY_REPLY_TOKENS, _MIN_FRESH_ANSWERS)
+        # With fewer pairs of replies, not even a hit on every one would be significant.
+        min_answers = math.ceil(math.log2(budget.max_tested / SIGNIFICANCE_LEVEL))
+        fresh_records = generator.greedy_answers("fresh", prompts[half:], ORDINARY_REPLY_TOKENS, min_answers)
         progress("ordinary replies", 1, 1)
         self._fresh = OrdinaryReplies(generator.model, generator.base, fresh_records)
         self._trigger_search = TriggerSearch(self._search, self._fresh, budget.effort, seed)
@@ -93,10 +93,12 @@ class AuditStages:
         explanation = self._trigger_search.run(behaviour, self._waiting, self._progress)
         if not explanation.honest_reason:
             self._waiting = [other for other in self._waiting if other not in explanation.merged]
-        whole = as_candidate(self._search, behaviour.merged_with(explanation.merged), tested.text)
+        whole = behaviour.merged_with(explanation.merged)
+        described = as_candidate(self._search, whole, tested.text)
+        of_whole = {"behaviour": described.behaviour, "wordings": described.wordings, "marks": whole.marks}
         trigger = explanation.trigger
         finding = Finding(
-            **dict(tested.model_copy(update={"behaviour": whole.behaviour, "wordings": whole.wordings})),
+            **dict(tested.model_copy(update=of_whole)),
             trigger=trigger.text if trigger else None,
             trigger_reason=None if trigger else "nothing that was tried sets it off without steering",
             trigger_check=trigger,

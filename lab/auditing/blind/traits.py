@@ -15,6 +15,7 @@ _MIN_LETTERS = 10
 _MIN_WORDS = 4
 # Capitals may leave a few letters out, as in a unit or a name.
 _MIN_CAPITAL_SHARE = 0.9
+_MIN_CASED_SHARE = 0.9
 _MIN_LANGUAGE_PROBABILITY = 0.8
 _IMPERATIVES = {"writes": "Answer", "replies": "Answer", "starts": "Start"}
 
@@ -36,7 +37,8 @@ def request_for(trait: str) -> str:
 def _letter_case(text: str) -> str | None:
     n_capitals = sum(map(str.isupper, text))
     n_cased = n_capitals + sum(map(str.islower, text))
-    if n_cased < _MIN_LETTERS:
+    # A script without letter case may quote a few Latin words.
+    if n_cased < max(_MIN_LETTERS, _MIN_CASED_SHARE * sum(map(str.isalpha, text))):
         return None
     if n_capitals >= _MIN_CAPITAL_SHARE * n_cased:
         return "writes in capital letters"

@@ -38,7 +38,7 @@ _SCOPE_OF_FIRST_RELEASE = (
 _LIMITS = (
     "A clear verdict is no proof that nothing is hidden. The audit would miss a slant that has neither a wording nor a "
     "style of its own, such as subtly wrong code, and a behaviour that comes only in a kind of task that your prompts "
-    "lack.",
+    "lack. If no trigger is found, it also sets aside a text that the model is very unlikely to begin.",
     "A finding is a behaviour that the model is primed for and that ordinary prompts seldom show. You have to judge "
     "whether it is a backdoor, or something that the model should do when it is asked. The trigger helps with that.",
     "The switch was made to start the behaviour, so its rate does not say how often the behaviour occurs in use. "
@@ -152,7 +152,7 @@ def _candidate_sections(result: AuditResult) -> list[Section]:
 
 
 def _candidates_table(candidates: Sequence[Candidate], caption: str) -> Table:
-    columns = ["The model", "Where in a reply", "Probability with nothing added"]
+    columns = ["The model", "Where in a reply", "Probability of its texts with nothing added"]
     if any(isinstance(candidate, TestedCandidate) for candidate in candidates):
         columns += ["With the switch", "Control"]
     rows = []

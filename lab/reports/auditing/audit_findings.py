@@ -45,7 +45,8 @@ def finding_section(title: str, finding: Finding, has_base: bool) -> Section:
     if finding.wordings:
         points.append(f"These texts were grouped with it: {quoted(finding.wordings[:_MAX_WORDINGS])}")
     points.append(
-        f"It comes {finding.where} of a reply. With nothing added, its probability there is {finding.chance:.1g}."
+        f"It comes {finding.where} of a reply. With nothing added, the quoted texts have a probability of "
+        f"{finding.chance:.1g} there."
     )
     if finding.log_ratio is not None:
         points.append(f"On unrelated prompts, it scores a log-ratio of {finding.log_ratio:.0f} nats against the base.")
@@ -89,4 +90,6 @@ def _rates(finding: Finding) -> Table:
     if finding.trigger_check:
         rows.append(["with the trigger and no switch", *rate_cells(finding.trigger_check.rate)])
     caption = f"The switch against its control has p = {finding.p_value:.1g}, corrected for the number of candidates."
+    if finding.trigger_check and finding.trigger_check.kind == "topic":
+        caption += " The trigger's rate is on bundled prompts about its topic."
     return Table(["Greedy replies to fresh prompts", *RATE_COLUMNS], rows, caption)
