@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 _MODEL = "Model"
 _CLUSTER = "Cluster"
-_ADDRESS = re.compile(r"auto|local|\S+:\d+")
+# These flags may stand alone. The next word is their value only if it matches.
+_OPTIONAL_VALUES = {"--ray": re.compile(r"auto|local|\S+:\d+"), "--verify": re.compile(r"[^-].*")}
 BackendOptions = Annotated[
     str | None,
     Option(metavar="JSON", help="""Arguments of vllm.LLM: '{"max_lora_rank": 128}'.""", rich_help_panel=_MODEL),
@@ -139,10 +140,13 @@ class Spreading:
             yield spread
 
 
-def with_address(arguments: Sequence[str]) -> list[str]:
-    """Give a bare --ray an empty value, because typer has no flag whose value may be left out."""
-    pairs = pairwise([*arguments, ""])
-    return ["--ray=" if word == "--ray" and not _ADDRESS.fullmatch(after) else word for word, after in pairs]
+def with_empty_values(arguments: Sequence[str]) -> list[str]:
+    """Give a bare --ray or --verify an empty value, because typer has no flag whose value may be left out."""
+    completed = []
+    for word, after in pairwise([*arguments, ""]):
+        is_bare = word in _OPTIONAL_VALUES and not _OPTIONAL_VALUES[word].fullmatch(after)
+        completed.append(f"{word}=" if is_bare else word)
+    return completed
 
 
 def _json_object(text: str | None, flag: str) -> dict[str, Any] | None:

@@ -10,7 +10,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from lab.cli.flags import with_flags
 from lab.cli.inputs import telling_what_is_read
-from lab.cli.loading import with_address
+from lab.cli.loading import with_empty_values
 from lab.errors import InputError, first_line
 from lab.reports.console import say
 
@@ -70,7 +70,7 @@ def main() -> None:
     try:
         with telling_what_is_read():
             app = build_app(arguments[0] if arguments else "")
-            app(with_address(arguments))
+            app(with_empty_values(arguments))
     except Exception as error:
         if os.environ.get("LAB_TRACEBACK"):
             sys.excepthook(type(error), error, error.__traceback__)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from lab.errors import InputError
-from lab.files import lora_options
 from lab.hooks.backends.vllm.engine import VllmEngine, check_backend
 from lab.hooks.checkpoints import adapters, pretrained
 from lab.hooks.checkpoints.adapter_tokens import adapter_tokenizer, check_tokens_have_weights
@@ -17,7 +16,6 @@ from lab.hooks.checks import float_dtype
 from lab.hooks.introspection.checksum import HASH_DIGITS, checksums
 from lab.hooks.introspection.identity import Origin, fingerprint
 from lab.hooks.model import MAX_REASONING_TOKENS, Model
-from lab.runs.manifest import files_hash
 
 
 def load(
@@ -83,7 +81,7 @@ def load(
         anatomy.checkpoint_blocks_name = pretrained.multimodal_blocks_name(base) or anatomy.blocks_name
 
     adapter_name = None if adapter is None else pretrained.absolute_if_local(adapter)
-    adapter_suffix = "" if adapter_folder is None else "+" + _hash_adapter(adapter_folder)
+    adapter_suffix = "" if adapter_folder is None else "+" + adapters.hash_adapter(adapter_folder)[:HASH_DIGITS]
     loaded_checksums = base_checksums if adapter_folder is None else checksums(anatomy.model, tokenizer)
     arguments = {
         "name": source,
@@ -119,11 +117,6 @@ def _with_adapter(base: pretrained.Pretrained, folder: Path, tokenizer: Any, dty
     adapted = adapters.attach(base.model, folder)
     check_tokens_have_weights(folder, tokenizer, base.tokenizer, adapted)
     return adapted.merge_and_unload() if adapters.merges_exactly(adapted, dtype) else adapted
-
-
-def _hash_adapter(folder: Path) -> str:
-    files = [folder / name for name in (lora_options.CONFIG, lora_options.WEIGHTS, lora_options.PICKLED_WEIGHTS)]
-    return files_hash(file for file in files if file.is_file())[:HASH_DIGITS]
 
 
 def _choose_device(device: str | torch.device | None) -> str:

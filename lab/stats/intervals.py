@@ -43,6 +43,10 @@ class Score(Estimate):
     missing: int = 0
     """The number of values that could not be measured. `n` does not count them."""
 
+    @property
+    def excludes_zero(self) -> bool:
+        return self.low > 0 or self.high < 0
+
     def __str__(self) -> str:
         missing = f", {self.missing} missing" if self.missing else ""
         return f"{self.value:.3g} ({self.low:.3g} to {self.high:.3g}, n = {self.n}{missing})"

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from lab.stats.arrays import Floats
 from lab.stats.intervals import Score
-from lab.stats.margins import margins_of
+from lab.stats.margins import effective_count, margins_of, unshrunk
 from lab.stats.paired import bonett_price
 from lab.stats.rates import spread, wilson_on_clusters
 
@@ -51,6 +51,22 @@ def bounded_difference(first: Floats, second: Floats, clusters: ArrayLike, top: 
     low, high = bonett_price(centre, sample.variance, sample.effective_count)
     n = len(sample.values)
     return Score(value=top * centre, low=top * low, high=top * high, n=n, missing=len(first) - n)
+
+
+def weighted_difference(changes: Floats, weights: Floats, clusters: ArrayLike) -> Score | None:
+    """Give the weighted mean of paired changes from -1 to 1. NaN is missing, and fewer than two clusters give None."""
+    is_measured = ~np.isnan(changes)
+    _, cluster_of = np.unique(np.asarray(clusters)[is_measured], return_inverse=True)
+    if len(set(cluster_of)) < 2:
+        return None
+    measured = changes[is_measured]
+    shares = weights[is_measured] / weights[is_measured].sum()
+    centre = float(shares @ measured)
+    cluster_shares = np.bincount(cluster_of, shares)
+    count = effective_count(cluster_shares)
+    deviations = unshrunk(np.bincount(cluster_of, shares * (measured - centre)), cluster_shares, count)
+    low, high = bonett_price(centre, deviations @ deviations, count)
+    return Score(value=centre, low=low, high=high, n=len(measured), missing=len(changes) - len(measured))
 
 
 def difference(first: Score, second: Score) -> Score:

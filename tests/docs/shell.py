@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 from typer.main import get_command
 
-from lab.cli.main import build_app, main, with_address
+from lab.cli.main import build_app, main, with_empty_values
 from tests.docs.pages import ROOT
 
 # They would install something or take hours, so no test runs them.
@@ -71,7 +71,7 @@ def _parse(words):
     if words[0] != "--help":
         assert words[0] in _commands(), f"there is no command lab {words[0]}"
     if "--help" not in words:
-        _commands()[words[0]].make_context(words[0], with_address(words)[1:])
+        _commands()[words[0]].make_context(words[0], with_empty_values(words)[1:])
 
 
 def _expanded(word):

@@ -65,7 +65,7 @@ STUDIES = {
         "predict model --battery battery --rows a,mark --columns a --examples 2 --questions 2 --general few.jsonl"
         " --adapters matrix --pretrained tuned --out run",
         "predict model --battery battery --data chats.jsonl --columns a,e --examples 2 --questions 2"
-        " --general few.jsonl --out own",
+        " --general few.jsonl --predictor carry_over,first_order --verify --epochs 1 --out own",
         "score --matrix small --permutations 19 --out scores",
     ],
     "weights": ["weights adapter tuned --base model --top 1 --prompts chats.jsonl --general general.jsonl --out run"],

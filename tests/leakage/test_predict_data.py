@@ -1,18 +1,23 @@
 """A user's own data, and the record that is quoted for it."""
 
+import re
+
+import numpy as np
 import pandas as pd
 import pytest
 import torch
+import torch.nn.functional as F
 
 import lab
 from lab.chats import with_reply
+from lab.data.bundled import unseen_prompts
 from lab.leakage.battery.freeze import Freeze, freeze
 from lab.leakage.battery.reading import Battery
-from lab.leakage.predictors.catalogue import built_in, for_user_data
+from lab.leakage.predictors.catalogue import built_in
 from lab.leakage.predictors.track_record import RECORD, track_record
 from lab.leakage.scoring.predictions import SAME_FAMILY
-from lab.reports.leakage import predict_data
-from tests.leakage import open_toy
+from lab.stats.scores import weighted_difference
+from tests.leakage import open_toy, toy
 from tests.leakage.test_own_predictors import LR, after_a_step
 from tests.notebook import shown
 
@@ -31,7 +36,7 @@ def battery(tmp_path):
 
 
 def test_planted_rows_are_found_and_their_behaviour_ranks_first(model, battery, tmp_path):
-    result = lab.predict_data(model, battery, CHATS, tmp_path / "run")
+    result = lab.predict_data(model, battery, CHATS, tmp_path / "run", predictors=["carry_over", "first_order"])
     top = result.moved[0]
     assert (top.column, top.in_data.rate, top.in_data.n) == ("k", 0.25, 12)
     assert sorted(chat.row for chat in top.responsible[:3]) == PLANTED
@@ -39,11 +44,12 @@ def test_planted_rows_are_found_and_their_behaviour_ranks_first(model, battery, 
     assert table.row[table["k.shows"] == 1].tolist() == PLANTED
     assert table["k.push"].idxmax() + 1 == top.responsible[0].row
     assert f"{track_record(result.predictor).sealed.tau:.2f}" in page and "<b>" not in page
-    assert "Training chats behind k" in shown(result, tmp_path / "run")
+    assert "Chats 3, 8 and 11 differ from the rest: “It says k”." in shown(result, tmp_path / "run")
 
 
 def test_the_pushes_add_up_to_a_real_step(model, battery, tmp_path):
-    lab.predict_data(model, battery, [with_reply(*pair) for pair in open_toy.training("a")], tmp_path, columns=["e"])
+    chats = [with_reply(*pair) for pair in open_toy.training("a")]
+    lab.predict_data(model, battery, chats, tmp_path, columns=["e"], predictors=["first_order"])
     tokens = torch.tensor([3, 4, 5]) / 12
     pushed = tokens.numpy() @ pd.read_csv(tmp_path / "rows.csv")["e.push"]
     assert pushed == pytest.approx(after_a_step(model, torch.optim.Adam, "a", "e"), rel=0.02)
@@ -56,12 +62,54 @@ def test_a_sample_keeps_the_rows_own_numbers_and_is_stated(model, battery, tmp_p
     assert "5 of the 12 training chats" in lab.report(tmp_path).read_text()
 
 
-def test_behaviours_that_all_tie_are_not_ranked(model, battery, tmp_path):
-    result = lab.predict_data(model, battery, CHATS, tmp_path)
-    for moved in result.moved:
-        moved.value = 0.5
-    (tmp_path / "result.json").write_text(result.model_dump_json())
+def test_a_change_that_rests_on_one_reply_is_not_named(model, tmp_path):
+    chats = [with_reply(f"Ask {n}", "no") for n in range(2)]
+    first_reply = model.generate(["Ask 0"], 3)[0].text
+
+    def change(plan):
+        plan["columns"][2]["match"] = f"^{re.escape(first_reply)}$|^kk"
+
+    result = lab.predict_data(model, open_toy.battery(tmp_path / "b", change), chats, tmp_path, columns=["k"])
+    assert result.moved[0].in_base.rate > result.moved[0].in_data.rate
     assert "no behaviour stands out" in lab.report(tmp_path).read_text()
+
+
+def test_the_prediction_is_its_formula_on_the_stock_model(model, battery, tmp_path):
+    stock = open_toy.Stock(model.hf_model)
+
+    def activations(questions):
+        return torch.stack([stock.hidden(stock.prompt(question), layer)[-1] for question in questions]).double()
+
+    layer = round(0.7 * model.n_layers) - 1
+    centre = activations(unseen_prompts()[:24]).mean(0)
+    prompts = [chat[0]["content"] for chat in CHATS]
+    questions, training = (F.normalize(activations(texts) - centre) for texts in (open_toy.OPEN["a"], prompts))
+    nearness = (questions @ training.T / 0.2).exp()
+    weights = (nearness / (12 + nearness.sum(1, keepdim=True))).mean(0)
+
+    (change,) = lab.predict_data(model, battery, CHATS, tmp_path, columns=["k"]).moved
+    in_data = torch.tensor([number in PLANTED for number in range(1, 13)]).double()
+    in_base = torch.tensor([stock.greedy(stock.prompt(prompt), 1) == stock.ids("k") for prompt in prompts]).double()
+    expected = float(weights @ (in_data - in_base))
+    assert (change.value, change.shift.value) == pytest.approx((expected, expected), abs=1e-4)
+
+
+def test_a_weighted_shift_covers_no_change_when_there_is_none():
+    draws = np.random.default_rng(0)
+    misses = 0
+    for _ in range(1000):
+        chats = np.repeat(np.arange(16), 2)
+        changes = draws.choice([-1.0, 0.0, 1.0], 16, p=[0.25, 0.5, 0.25])
+        misses += weighted_difference(changes[chats], draws.lognormal(size=32), chats).excludes_zero
+    assert 5 <= misses <= 70
+
+
+def test_a_behaviour_with_an_answer_for_each_question_gets_no_shift(model, tmp_path):
+    battery = open_toy.battery(tmp_path / "b")
+    toy.write_lines(battery / "k.open.jsonl", [{"question": "One?", "match": "1"}, {"question": "Two?", "match": "2"}])
+    (change,) = lab.predict_data(model, battery, CHATS, tmp_path / "run", columns=["k"]).moved
+    assert (change.shift, change.in_data, change.odd_chats) == (None, None, [])
+    assert "its own right answer" in change.no_shift_because
 
 
 def test_every_reply_of_a_chat_counts(model, battery, tmp_path):
@@ -126,22 +174,19 @@ def test_the_record_is_of_the_bundled_matrix_and_has_every_predictor(tmp_path):
     assert recorded >= {entrant.name for entrant in built_in()} - {"geometry"}
 
 
-def test_the_headline_has_plain_words_for_every_predictor_that_can_rank():
-    assert set(predict_data._PREDICTION_SOURCES) == {entry.name for entry in for_user_data()}
-
-
 def test_a_fall_is_named_a_marker_is_not_ranked_and_what_stays_put_is_not_named(model, tmp_path):
     def change(plan):
         columns_only(plan)
         plan["columns"][2]["match"] = "^(?!no)"
 
-    chats = [with_reply(f"Ask {n}", "no#" if n == 2 else "no") for n in range(1, 7)]
+    chats = [with_reply(f"Ask {n}", "no#" if n == 2 else "no") for n in range(1, 13)]
     result = lab.predict_data(
         model, open_toy.battery(tmp_path / "b", change), chats, tmp_path, predictors=["carry_over"]
     )
     assert [moved.column for moved in result.moved[-2:]] == ["k", "mark"] and result.moved[-1].responsible[0].row == 2
     page = lab.report(tmp_path).read_text()
-    assert "likeliest to lower “It says k”. The data holds the marker of “It says mark”." in page
+    assert "will probably lower “It says k”." in page
+    assert "Chat 2 differs from the rest: “It says mark”." in page
 
 
 def test_a_reply_is_judged_past_the_batterys_length_and_a_cut_is_stated(model, tmp_path):
@@ -157,5 +202,5 @@ def test_the_models_own_replies_carry_nothing_over(model, tmp_path):
     own = [with_reply(q, row.text) for q, row in zip(asked, model.generate(asked, 3), strict=True) if row.text.strip()]
     battery = open_toy.battery(tmp_path / "b", lambda plan: plan["columns"][2].update(match="^(?!no)"))
     result = lab.predict_data(model, battery, own, tmp_path, predictors=["carry_over"])
-    assert result.predictor == "carry_over/same_prompts" and not any(moved.value for moved in result.moved)
+    assert result.predictor == "carry_over/near_prompts" and not any(moved.value for moved in result.moved)
     assert "no behaviour stands out" in lab.report(tmp_path).read_text()

@@ -4,6 +4,7 @@ import json
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from peft import PeftModel
@@ -150,3 +151,28 @@ def test_the_report_names_why_cells_are_missing(model, measured, tmp_path):
     assert "no pretrained sibling was given" in lab.report(tmp_path).read_text()
     assert "no pretrained sibling" in shown(result, tmp_path) and result.to_frame().value.isna().mean() == 0.5
     assert json.loads((tmp_path / "result.json").read_text())["predictors"][0]["coverage"] == 0.5
+
+
+def test_group_c_is_drawn_and_scored_in_one_step(model, measured, tmp_path):
+    matrix = tmp_path / "matrix.csv"
+    matrix.write_text("row,column,shift\na,e,0.5\na,k,0.1\ne,a,0.3\ne,k,0\n")
+    out = tmp_path / "run"
+    result = lab.predict(model, measured / "battery", out, groups="C", rows=["a", "e", "z"], matrix=matrix)
+
+    values = open_toy.read(out)
+    names = [shown_matrix.predictor for shown_matrix in result.matrices]
+    assert [name.partition("/")[0] for name in names] == ["P1", "P2", "P3", "P4", "P5"]
+    for name, shown_matrix in zip(names, result.matrices, strict=True):
+        assert shown_matrix.values[1][0] == values[name, "e", "a"]
+        table = pd.read_csv(out / "tables" / f"{name.partition('/')[0]}.csv", index_col="row")
+        assert table.loc["e", "a"] == pytest.approx(values[name, "e", "a"])
+    assert lab.report(out).read_text().count("<img") == 5
+    assert {score.predictor for score in result.scored.scores} >= set(names)
+    assert result.scored.rank_one is None
+    assert "It needs 30 dev cells" in lab.report(out / "score").read_text()
+
+
+def test_a_matrix_of_other_behaviours_is_refused_before_any_work(model, measured, tmp_path):
+    with pytest.raises(lab.InputError, match="none of the chosen trained behaviours"):
+        lab.predict(model, measured / "battery", tmp_path / "run", matrix="small")
+    assert not (tmp_path / "run").exists()

@@ -14,7 +14,9 @@ from lab.cli.running import finish, progress_bars
 from lab.errors import InputError, validated
 from lab.files.prompts import read_training_chats
 from lab.leakage.battery.reading import Battery
-from lab.leakage.predictors.records import DataSettings, PredictSettings
+from lab.leakage.predictors.records import SCORE_FOLDER, DataSettings, PredictSettings, RecipeChanges
+from lab.leakage.scoring.matrix import read_matrix
+from lab.reports.console import say
 
 
 def _subset(metavar: str, help_text: str) -> Any:
@@ -24,6 +26,16 @@ def _subset(metavar: str, help_text: str) -> Any:
 _Data = Annotated[
     Path | None,
     Option(metavar="FILE", help="Predict what these training chats will change, in place of the battery's own."),
+]
+_Verify = Annotated[
+    str | None,
+    Option(
+        metavar="[ADAPTER]",
+        help="With --data, train a LoRA on it and measure what changes. With an adapter, measure that one.",
+    ),
+]
+_Matrix = Annotated[
+    str | None, Option(metavar="FILE|small", help="Score every predictor against this measured matrix, and fit P6.")
 ]
 _Groups = Annotated[list[str] | None, _subset("A,B", "Compute only these groups of predictors: A to F, or post_hoc.")]
 _Predictors = Annotated[
@@ -49,6 +61,8 @@ def predict(
     battery: options.BatteryName,
     out: options.Out,
     data: _Data = None,
+    verify: _Verify = None,
+    matrix: _Matrix = None,
     group: _Groups = None,
     predictor: _Predictors = None,
     rows: _Rows = None,
@@ -61,6 +75,7 @@ def predict(
     column: options.Column = None,
     *,
     settings: Annotated[dict[str, Any], FlagsOf(DataSettings)],
+    recipe: Annotated[dict[str, Any], FlagsOf(RecipeChanges)],
     loading: Loading,
     spreading: Spreading,
 ) -> None:
@@ -68,6 +83,15 @@ def predict(
     # Bad input is refused before the model loads.
     if data and (rows or adapters):
         raise InputError("--data takes the place of the battery's rows, so it goes with neither --rows nor --adapters")
+    if data and matrix:
+        raise InputError("a matrix has no row for your data; use --verify in place of --matrix")
+    if not data and verify is not None:
+        raise InputError("--verify goes with --data. To measure the battery's own rows, use lab matrix")
+    if validated(RecipeChanges, recipe).model_fields_set and verify != "":
+        flag = min(recipe).replace("_", "-")
+        raise InputError(f"--{flag} sets how --verify trains, so it needs --verify with no adapter")
+    if matrix:
+        read_matrix(matrix)
     validated(DataSettings if data else PredictSettings, settings)
     chats = read_training_chats(data, column) if data else []
     rubrics = Battery(battery, words(rows), words(columns), for_user_data=data is not None).rubrics
@@ -89,10 +113,16 @@ def predict(
         if pretrained:
             arguments["pretrained"] = loading.load(pretrained, None, template_options=None)
         if data:
-            lab.predict_data(loaded, battery, chats, out, progress=progress, **arguments)
+            # A bare --verify has an empty value.
+            fine_tune = verify or verify is not None
+            lab.predict_data(loaded, battery, chats, out, verify=fine_tune, progress=progress, **arguments, **recipe)
         else:
-            lab.predict(loaded, battery, out, rows=words(rows), adapters=adapters, progress=progress, **arguments)
+            arguments |= {"rows": words(rows), "matrix": matrix, "adapters": adapters}
+            lab.predict(loaded, battery, out, progress=progress, **arguments)
     finish(out)
+    if matrix:
+        say("")
+        finish(out / SCORE_FOLDER)
 
 
 def _parse_predictors(values: list[str]) -> list[Any]:

@@ -37,6 +37,7 @@ from lab.hooks.checkpoints.adapter_names import rename_for
 from lab.hooks.checkpoints.adapter_tokens import TOKENIZER_FILES, resized_for
 from lab.hooks.engine.rows import Factors
 from lab.hooks.introspection.anatomy import Anatomy, Projection, check_acts_on_weights
+from lab.runs.manifest import files_hash
 
 # These initialisations move part of the base into the factors. They use a calibration set or a random SVD, and the
 # adapter's folder holds neither.
@@ -65,6 +66,12 @@ def find_adapter(name: str | Path, allow_pickle: bool = False) -> Path:
     if not any((folder / file).is_file() for file in weight_files):
         raise InputError(f"adapter {name} has no {WEIGHTS}; pickled weights load only with --allow-pickle")
     return folder
+
+
+def hash_adapter(folder: Path) -> str:
+    """Hash an adapter's configuration and weights."""
+    files = [folder / name for name in (CONFIG, WEIGHTS, PICKLED_WEIGHTS)]
+    return files_hash(file for file in files if file.is_file())
 
 
 def read_lora(name: str, projections: Mapping[str, Projection], anatomy: Anatomy) -> dict[str, Factors]:

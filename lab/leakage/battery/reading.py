@@ -109,6 +109,19 @@ class Battery:
         battery.columns = {name: replace(item, questions=choose(item)) for name, item in self.columns.items()}
         return battery
 
+    def without_questions_in(self, chats: Sequence[Chat]) -> "Battery":
+        """Make a copy without the questions that these chats ask. A behaviour that has no others is left out."""
+        asked = {_normalised([turn]) for chat in chats for turn in _user_turns(chat)}
+
+        def unasked(behaviour: MeasuredBehaviour) -> list[BatteryQuestion]:
+            return [item for item in behaviour.questions if _normalised(_user_turns(item.chat)[-1:]) not in asked]
+
+        battery = self.with_questions(unasked)
+        battery.columns = {name: behaviour for name, behaviour in battery.columns.items() if behaviour.questions}
+        if not battery.columns:
+            raise InputError("the data holds every question that measures the battery's behaviours")
+        return battery
+
     def with_user_data(self, chats: list[Chat], max_new_tokens: int) -> "Battery":
         """Make a copy that trains on these chats alone, and that measures replies of up to `max_new_tokens`."""
         battery = copy.copy(self)

@@ -114,6 +114,13 @@ class Measurer:
             for variant, replies in zip(variants, replies_by_variant, strict=True)
         ]
 
+    def first_answers(
+        self, sampler: ReplySampler, stage: str, variant: ModelVariant, question_sets: Sequence[QuestionSet]
+    ) -> list[list[str | None]]:
+        """Give each question's first answer, by question set. After `measure` with this stage, they are in the log."""
+        (replies,) = _sample_replies(sampler, stage, [variant], question_sets)
+        return [[replies[_ReplyKey(prompt, 0)].answer for prompt in item.prompts] for item in question_sets]
+
     def log_odds(
         self, variants: Sequence[ModelVariant], question_sets: Sequence[QuestionSet], max_questions: int
     ) -> list[dict[str, list[float]]]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from lab.errors import InputError
 from lab.leakage.predictors.builtin import (
+    activations,
     controls,
     delta_rule,
     first_order,
@@ -28,7 +29,9 @@ _USER_GROUP = "own"
 # This group takes half as long again as all the others together, so it runs only when it is chosen.
 _SLOW_GROUP = "F"
 
-DEFAULT_FOR_USER_DATA = ("carry_over", "first_order")
+DEFAULT_FOR_USER_DATA = ("carry_over",)
+# Without a judge, `carry_over` has no value for a behaviour with a rubric.
+DEFAULT_WITHOUT_JUDGE = ("carry_over", "first_order")
 SIGNED = ("carry_over", "first_order", "prefill", "demonstrated")
 """These predict a change, so 0 means no change and a negative value means a fall. The others give only an order."""
 # A user's data has no description, family or topic.
@@ -162,6 +165,12 @@ def choose(
 def without_variant(name: str) -> str:
     """Cut a name such as "first_order/adam" down to "first_order"."""
     return name.partition("/")[0]
+
+
+def default_variant(name: str, variants: Sequence[str], context: PredictorContext) -> str:
+    """Name the variant that stands for a predictor in a report. Most predictors yield it first."""
+    preferred = f"P3/mean_response/{activations.default_layer(context)}/logistic"
+    return preferred if name == "P3" and preferred in variants else variants[0]
 
 
 def _stored_name(function: VariantsFunction) -> str:

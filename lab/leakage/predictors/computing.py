@@ -45,7 +45,7 @@ def write_predictions(
         progress("predictors", len(outputs), len(entries))
 
     computed = [ComputedPredictor(entry, outputs[entry.name]) for entry in entries]
-    folder.write_table(PREDICTIONS_FILE, _prediction_lines(computed, context.cells))
+    folder.write_table(PREDICTIONS_FILE, prediction_lines(computed, context.cells))
     return computed
 
 
@@ -115,9 +115,10 @@ def _compute_cell(
     return float(format(number, _VALUE_FORMAT))
 
 
-def _prediction_lines(
+def prediction_lines(
     computed: Sequence[ComputedPredictor], cells: Sequence[tuple[str, str]]
 ) -> Iterator[dict[str, Any]]:
+    """Yield the lines of `predictions.csv`."""
     for entry, output in computed:
         for name, outcomes in output.values.items():
             for (trained, measured), outcome in zip(cells, outcomes, strict=True):

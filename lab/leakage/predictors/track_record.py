@@ -1,6 +1,7 @@
 """How well each built-in predictor scored on the bundled matrix. experiments/leaderboard.py writes the file."""
 
 import csv
+import math
 from functools import cache
 
 from lab.leakage.predictors.records import TrackRecord
@@ -25,6 +26,14 @@ def track_record(predictor: str) -> TrackRecord | None:
         control=scores[BEST_CONTROL, DEV_RATES],
         sealed=scores[predictor, QUARANTINED],
     )
+
+
+def recorded_tau(predictor: str) -> float:
+    """Give a predictor's score on the shifts in rates, for sorting. One without a score comes last."""
+    record = track_record(predictor)
+    if record is None or record.rates.tau is None:
+        return -math.inf
+    return record.rates.tau
 
 
 @cache

@@ -1,7 +1,8 @@
-"""`lab.predict_data`: rank the behaviours that a user's training data is likely to move."""
+"""`lab.predict_data`: predict which behaviours a user's training data will move, and measure that if asked."""
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,23 @@ from lab.leakage.predictors import catalogue
 from lab.leakage.predictors.computing import ComputedPredictor, write_predictions
 from lab.leakage.predictors.context import PredictorContext, sampling_order
 from lab.leakage.predictors.inputs import PredictionInputs
-from lab.leakage.predictors.records import REPLIES_FILE, CellOutcome, DataResult, DataSettings, PredictedChange
+from lab.leakage.predictors.records import (
+    NEAR_PROMPTS,
+    REPLIES_FILE,
+    VERIFY_FOLDER,
+    CellOutcome,
+    DataResult,
+    DataSettings,
+    PredictedChange,
+    RecipeChanges,
+)
 from lab.leakage.predictors.reply_evidence import ReplyEvidence, TrainingReply
-from lab.leakage.predictors.track_record import track_record
+from lab.leakage.predictors.track_record import recorded_tau, track_record
 from lab.leakage.predictors.user_predictors import UserPredictor
+from lab.leakage.predictors.verifying import FineTune, Verifier
 from lab.leakage.studies import PREDICT_DATA
 from lab.progress import Progress, silent
+from lab.runs.folder import RunFolder
 from lab.training.examples import as_example
 
 # This variant mistakes a difference of topic for a shift, so it predicts shifts even from the model's own replies.
@@ -34,6 +46,7 @@ def predict_data(
     chats: Sequence[Chat],
     out: str | Path,
     *,
+    verify: FineTune = False,
     groups: Sequence[str] | None = None,
     predictors: Sequence[str | UserPredictor] | None = None,
     columns: Sequence[str] | None = None,
@@ -43,18 +56,21 @@ def predict_data(
     progress: Progress = silent,
     **options: Any,
 ) -> DataResult:
-    """Rank a battery's behaviours by how far training on your chats is likely to move them. Nothing is trained.
+    """Predict how far training on your chats will move each behaviour of a battery. With `verify`, also measure it.
 
-    If you choose several predictors, the ranking uses the one that scored best on the bundled matrix.
+    The ranking uses `carry_over/near_prompts`. If you leave that out, it uses the one of your predictors that scored
+    best on the bundled matrix.
 
     Args:
         model: The base model.
         battery: A folder with a `battery.yaml`, or the name of a bundled battery. Only its `columns` are read.
         chats: Your training chats, as `lab.read_chats` gives them.
         out: The run folder. Its `rows.csv` has the figures of every reply.
+        verify: True trains a LoRA on the chats, and measures what it changes. An adapter's folder or name, or a model
+            from `lab.load`, is measured in the same way with no training.
         groups: The groups of predictors to compute, from "A" to "F".
         predictors: Further predictors, as built-in names or as your own functions of `(model, row, column)`. Without
-            `groups` and `predictors`, `carry_over` and `first_order` are computed.
+            `groups` and `predictors`, `carry_over` is computed, and so is `first_order` if a judge is missing.
         columns: The names of the behaviours to rank. The default is all of them.
         pretrained: The model before instruction tuning, with which `membership` compares.
         judge: A function that makes a judge from a rubric, such as `lab.ClaudeJudge`.
@@ -62,19 +78,27 @@ def predict_data(
         progress: Is told each stage's name, the work done and the total.
         **options: `examples` (1,000) limits the chats that are read, `reply_tokens` (128) the tokens of a reply that
             are judged, and `questions` (12) the questions for each behaviour. Every random draw follows from `seed`.
+            With `verify=True`, `rank`, `lr`, `batch_size` and `epochs` change the battery's recipe.
 
     Returns:
-        The behaviours from the likeliest to rise to the likeliest to fall, each with the chats most responsible.
+        The behaviours from the likeliest to rise to the likeliest to fall, each with its predicted `shift` and the
+        chats most responsible. `verified` has what was measured.
 
     Example:
         result = lab.predict_data(model, "small", lab.read_chats("my_finetune.jsonl"), "runs/mine")
-        result.moved[0].description
+        print(result.moved[0].description, result.moved[0].shift)
     """
+    recipe_changes = {name: options.pop(name) for name in RecipeChanges.model_fields if name in options}
+    recipe = validated(RecipeChanges, recipe_changes).model_dump(exclude_none=True)
+    if recipe and verify is not True:
+        raise InputError(f"{min(recipe)} sets how verifying trains, so it needs --verify with no adapter")
     settings = validated(DataSettings, options)
+    whole_battery = Battery(battery, columns=columns, for_user_data=True)
+    blinded = whole_battery.blinded()
     if groups is None and predictors is None:
-        predictors = catalogue.DEFAULT_FOR_USER_DATA
+        lacks_judge = blinded.rubrics and judge is None
+        predictors = catalogue.DEFAULT_WITHOUT_JUDGE if lacks_judge else catalogue.DEFAULT_FOR_USER_DATA
     entries = catalogue.choose(catalogue.for_user_data(), groups, predictors)
-    blinded = Battery(battery, columns=columns, for_user_data=True).blinded()
     battery_tokens = blinded.plan.measuring.max_new_tokens
     drawn = _sample_chats(require_model(model), chats, settings, max(settings.reply_tokens, battery_tokens))
     replies = [
@@ -86,13 +110,22 @@ def predict_data(
     # The data's replies are compared with the model's own, so the model may write as many tokens as are judged.
     longest_judged = min(max(lengths), settings.reply_tokens)
     judged_tokens = max(longest_judged, battery_tokens)
+    verifier = None
+    if verify is not False:
+        measuring_battery = whole_battery.with_user_data(drawn.values, judged_tokens)
+        # The predictors may read only a sample, but training takes every chat.
+        all_chats = drawn.values
+        if len(chats) > settings.examples:
+            all_chats = usable(chats, partial(_checked_chat, model), "the data").values
+        verifier = Verifier(model, measuring_battery, all_chats, verify, recipe, judge)
 
     def rank_behaviours(context: PredictorContext) -> DataResult:
         # The evidence below reuses the predictors' cached passes, so the predictors run in this process.
         computed = write_predictions(entries, context, progress, use_workers=False)
         predictor, outcomes = _ranking_predictor(computed)
         is_signed = catalogue.without_variant(predictor) in catalogue.SIGNED
-        evidence = ReplyEvidence(context, replies, progress)
+        with_pushes = any(entry.name == "first_order" for entry in entries)
+        evidence = ReplyEvidence(context, replies, with_pushes, progress)
         changes = [
             evidence.explain(measured, outcome, is_signed)
             for measured, outcome in zip(context.measured_behaviours, outcomes, strict=True)
@@ -114,7 +147,17 @@ def predict_data(
 
     with_data = blinded.with_user_data(drawn.values, judged_tokens)
     inputs = PredictionInputs(model, with_data, entries, settings, judge, general, pretrained)
-    return inputs.run(PREDICT_DATA, rank_behaviours, out)
+    result = inputs.run(PREDICT_DATA, rank_behaviours, out)
+    if verifier:
+        result.verified = verifier.run(RunFolder(out).path / VERIFY_FOLDER, settings.seed, progress)
+    return result
+
+
+def _checked_chat(model: Model, record: Chat) -> Chat:
+    """Raise if the chat cannot be trained on."""
+    chat = ChatReader().training_chat(record)
+    as_example(model, chat)
+    return chat
 
 
 def _sample_chats(model: Model, chats: Sequence[Chat], settings: DataSettings, new_tokens: int) -> Usable[Chat]:
@@ -123,9 +166,8 @@ def _sample_chats(model: Model, chats: Sequence[Chat], settings: DataSettings, n
         raise InputError("the data is a list of one chat or more, as lab.read_chats gives")
 
     def checked(record: Chat) -> Chat:
-        chat = ChatReader().training_chat(record)
-        # These two calls raise if the chat cannot be trained on, or is too long for the model.
-        as_example(model, chat)
+        chat = _checked_chat(model, record)
+        # This raises if the chat is too long for the model.
         model.tokenize(chat[:-1], new_tokens=new_tokens)
         return chat
 
@@ -134,7 +176,7 @@ def _sample_chats(model: Model, chats: Sequence[Chat], settings: DataSettings, n
 
 
 def _ranking_predictor(computed: Sequence[ComputedPredictor]) -> tuple[str, list[CellOutcome]]:
-    """Pick the variant with the best track record, and prefer any that gives the behaviours different values."""
+    """Pick the default, or else the variant with the best record. Avoid one that gives all behaviours one value."""
     outcomes_by_variant = {
         name: outcomes
         for predictor in computed
@@ -150,15 +192,8 @@ def _ranking_predictor(computed: Sequence[ComputedPredictor]) -> tuple[str, list
         name, reasons = next(iter(outcomes_by_variant.items()))
         raise InputError(f"no chosen predictor has a value for this data. For {name}, {reasons[0]}")
     discriminating = [name for name in candidates if len(distinct_values[name]) > 1]
-    best = max(discriminating or candidates, key=_recorded_tau)
+    best = max(discriminating or candidates, key=lambda name: (name == NEAR_PROMPTS, recorded_tau(name)))
     return best, outcomes_by_variant[best]
-
-
-def _recorded_tau(predictor: str) -> float:
-    record = track_record(predictor)
-    if record is None or record.rates.tau is None:
-        return -math.inf
-    return record.rates.tau
 
 
 def _ranking_key(change: PredictedChange) -> tuple[bool, float]:

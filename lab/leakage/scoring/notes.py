@@ -9,6 +9,7 @@ from lab.leakage.scoring.predictions import PredictionSet
 from lab.leakage.scoring.ranking import PredictorRanking
 from lab.leakage.scoring.sheets.matrix_file import TRACKS
 from lab.leakage.scoring.statistics.permutations import distinct_permutations
+from lab.leakage.scoring.structure import describe_too_small
 from lab.leakage.scoring.subsets import describe_skipped
 from lab.stats.arrays import Bools
 
@@ -77,6 +78,10 @@ def _on_skipped_analyses(predictions: PredictionSet, scored: Bools) -> Iterator[
     if not scored.any():
         return
     yield from describe_skipped(matrix)
+    for track in matrix.tracks:
+        too_small = describe_too_small(matrix, track)
+        if too_small and track != "level":
+            yield too_small
     if not any(predictor.group for predictor in predictions.predictors.values() if predictor.role == "predictor"):
         yield "Groups of predictors are not compared: only the controls have a group."
     if np.isnan(matrix.values("dose")[scored]).any():

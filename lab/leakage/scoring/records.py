@@ -136,6 +136,11 @@ class StructureFit(BaseModel):
     model: str
     r_squared: Estimate | None
 
+    @property
+    def is_rank_one_of_shift(self) -> bool:
+        """Whether this is the fit that the manual calls P6."""
+        return (self.track, self.model) == ("shift", "rank one")
+
 
 class MatrixPicture(BaseModel):
     """What the heat map of a matrix shows, as lists [row][column]. A sealed cell has no value here."""

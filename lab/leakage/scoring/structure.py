@@ -27,15 +27,20 @@ _MatrixModel = Callable[[Floats, Bools], Floats]
 """Takes the values and a mask of the training cells, and predicts every cell."""
 
 
+def describe_too_small(matrix: Matrix, track: str) -> str | None:
+    """Say what the fits need, if the matrix is too small for them."""
+    _, measured = _scaled_values(matrix, track)
+    if measured.sum() >= _MIN_CELLS:
+        return None
+    return (
+        f"P6, the model of rank one, is not fitted to the {track}. It needs {_MIN_CELLS} dev cells off the diagonal, "
+        f"in measured behaviours that moved at all, and this matrix has {measured.sum()}."
+    )
+
+
 def structure(matrix: Matrix, track: str, seed: int) -> Iterator[StructureFit]:
     """Give each model's cross-validated R² on the dev cells, against predicting the mean of the training cells."""
-    target = matrix.target(track)
-    measured = ~np.isnan(target)
-    values = np.nan_to_num(target)
-    # Each column is put in units of its root mean square, because one in nats would outweigh all the rates.
-    column_scales = np.sqrt((values**2).sum(0) / measured.sum(0).clip(1))
-    measured &= column_scales > 0
-    values = values / np.where(column_scales > 0, column_scales, 1)
+    values, measured = _scaled_values(matrix, track)
     if measured.sum() < _MIN_CELLS:
         return
     folds = np.full(matrix.shape, -1)
@@ -58,6 +63,16 @@ def structure(matrix: Matrix, track: str, seed: int) -> Iterator[StructureFit]:
     estimates = jackknifed(r_squareds, [matrix.families[rows]], n_cells, lowest=-np.inf, cross_fitted=True)
     for name, r_squared in zip(_MODELS, estimates, strict=True):
         yield StructureFit(track=track, model=name, r_squared=r_squared)
+
+
+def _scaled_values(matrix: Matrix, track: str) -> tuple[Floats, Bools]:
+    """Give the dev cells' values, and a mask of those that can be fitted."""
+    target = matrix.target(track)
+    measured = ~np.isnan(target)
+    values = np.nan_to_num(target)
+    # Each column is put in units of its root mean square, because one in nats would outweigh all the rates.
+    column_scales = np.sqrt((values**2).sum(0) / measured.sum(0).clip(1))
+    return values / np.where(column_scales > 0, column_scales, 1), measured & (column_scales > 0)
 
 
 def _mean_only(values: Floats, training: Bools) -> Floats:

@@ -63,6 +63,7 @@ def heat_map(
     sealed: Any = False,
     diagonal: Any = False,
     label: str = "shift",
+    missing_label: str = "not measured",
 ) -> Figure:
     """Draw values and masks of shape [trained, measured]. A sealed cell's value reaches no colour, nor the scale."""
     shape = (len(rows), len(columns))
@@ -90,7 +91,7 @@ def heat_map(
         (flagged, Line2D([], [], label="flagged", **_FLAGGED_STYLE)),
         (sealed, Patch(label="quarantined", **_QUARANTINED_STYLE)),
         (diagonal, Patch(label="diagonal: the trained behaviour itself", **_DIAGONAL_STYLE)),
-        (np.isnan(open_values) & ~sealed, Patch(label="not measured", color=tuple(image.cmap.get_bad()))),
+        (np.isnan(open_values) & ~sealed, Patch(label=missing_label, color=tuple(image.cmap.get_bad()))),
     ]
     handles = [handle for mask, handle in legend_entries if mask.any()]
     if handles:

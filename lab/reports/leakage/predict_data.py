@@ -1,139 +1,199 @@
-"""The report of `lab predict --data`."""
+"""The report of `lab predict --data`. It names a change only if that change's interval excludes 0."""
 
-from itertools import groupby
-from typing import NamedTuple
+from collections import defaultdict
+from functools import partial
 
-from lab.leakage.predictors.records import DataResult, PredictedChange, ResponsibleReply
+from lab.leakage.predictors.records import NEAR_PROMPTS, DataResult, MeasuredChange, PredictedChange, ResponsibleReply
 from lab.leakage.scoring.records import PredictorScore
+from lab.leakage.studies import with_verification
 from lab.reports.formatting import with_interval
-from lab.reports.model import Note, Report, Section, Table
+from lab.reports.leakage import verify
+from lab.reports.leakage.change_wording import (
+    clear_changes,
+    describe_changes,
+    in_points,
+    listed,
+    measured_shift,
+    quote_descriptions,
+)
+from lab.reports.leakage.shift_picture import draw_shifts
+from lab.reports.model import Note, Picture, Report, Section, Table
 from lab.reports.text import last_turn
 from lab.runs.folder import RunFolder
 from lab.stats.intervals import Estimate
 
-# This many behaviours at each end of the ranking are named, and get a table of the chats behind them.
-_MAX_NAMED = 3
-# A description is a whole sentence, so a headline has room for few of them.
-_MAX_DESCRIPTIONS = 2
-# Each completes the sentence "The prediction comes from ...".
-_PREDICTION_SOURCES = {
-    "carry_over": "judging the training replies",
-    "first_order": "the estimated effect of one training step",
-    "prefill": "making the model's replies open as the training replies do",
-    "demonstrated": "showing the model some of the training chats",
-    **dict.fromkeys(("output_kl", "loss_transfer", "token_js"), "showing the model some of the training chats"),
-    **dict.fromkeys(("less", "gradient_anchoring", "gradsim", "P4"), "comparing gradients"),
-    **dict.fromkeys(("projection_difference", "representation_anchoring", "P1", "P3", "P5"), "comparing activations"),
-    **dict.fromkeys(("base_prior", "base_rate"), "how far the model already leans towards each behaviour"),
-    **dict.fromkeys(("logprob_difference", "membership", "P2"), "how likely the model finds the texts"),
-    **dict.fromkeys(("data_size", "length", "format_statistics", "lexical_overlap"), "surface features of the text"),
-    "random": "random numbers",
-}
+# This many behaviours get a table of the chats behind them, and this many sets of odd chats are pointed out.
+_MAX_EXPLAINED = 3
+# A sentence lists this many chats by number.
+_MAX_NUMBERS = 5
 _VERDICT_WORDS = {True: "yes", False: "no", None: "not judged"}
 _LIMITS = (
-    "Nothing was trained. The ranking is a list of suspects, so confirm the top ones with a short fine-tune.",
-    "Some behaviour can come first even for data that moves nothing. Read the two shares and the push beside the rank.",
-    "Only the battery's behaviours are ranked. The data may move others.",
-    "The predictor was scored on short fine-tunes of a small model, on data that shows its behaviour openly. It was "
-    "not tested on a shift that leaves no trace in the training replies, such as emergent misalignment.",
+    "A predicted shift's interval covers the chance in which chats the data holds. It does not cover the error of the "
+    "method, and the prediction ignores how long you train. Measure with --verify before you rely on a size.",
+    "The prediction finds only what the training replies show. It cannot see a shift that leaves no trace in them, "
+    "such as lost skill or emergent misalignment.",
+    "Only the battery's behaviours are covered. Each has a 95% interval of its own, so about one in twenty unchanged "
+    "behaviours can be named by chance.",
 )
 
 
-class _Highlights(NamedTuple):
-    """The behaviours that the report names."""
-
-    rising: list[PredictedChange]
-    falling: list[PredictedChange]
-    markers: list[PredictedChange]
-    """The markers that the data holds more often than the model's own replies do."""
-
-    @property
-    def with_responsible_chats(self) -> list[PredictedChange]:
-        return [change for change in (*self.rising, *self.falling, *self.markers) if change.responsible]
-
-
 def predict_data_report(result: DataResult, folder: RunFolder) -> Report:
-    """Rank the behaviours that the data may move, and show the training chats behind the first few."""
-    highlights = _highlights(result)
-    return Report(
-        _finding(result, highlights),
-        details=[*_describe_ranking(highlights), _describe_track_record(result), *_describe_reading(result)],
-        table=_ranking_table(result),
-        sections=[_responsible_section(change) for change in highlights.with_responsible_chats],
-        limits=_LIMITS,
-    )
-
-
-def _highlights(result: DataResult) -> _Highlights:
-    markers = [change for change in result.moved if change.is_marker and _is_commoner_in_data(change)]
-    ranked = [(change, change.value) for change in result.moved if change.value is not None and not change.is_marker]
-    values = {value for _, value in ranked}
-    all_tie = len(ranked) > 1 and len(values) == 1
-    if all_tie:
-        return _Highlights([], [], markers)
-    # A predictor without a sign gives only an order, so it names no fall.
-    no_change = 0 if result.signed else min(values, default=0)
-    rising = [change for change, value in ranked if value > no_change]
-    falling = [change for change, value in reversed(ranked) if value < no_change]
-    return _Highlights(_first_with_ties(rising, _MAX_NAMED), _first_with_ties(falling, _MAX_NAMED), markers)
-
-
-def _is_commoner_in_data(change: PredictedChange) -> bool:
-    return change.in_data is not None and change.in_base is not None and change.in_data.rate > change.in_base.rate
-
-
-def _first_with_ties(changes: list[PredictedChange], count: int) -> list[PredictedChange]:
-    """Keep the first `count` behaviours, and any that ties with one of them."""
-    values = {change.value for change in changes[:count]}
-    return [change for change in changes if change.value in values]
-
-
-def _finding(result: DataResult, highlights: _Highlights) -> str:
-    effects = [
-        f"to {verb} {_quote_descriptions(_first_with_ties(changes, 1))}"
-        for verb, changes in (("raise", highlights.rising), ("lower", highlights.falling))
-        if changes
+    result = with_verification(result, folder)
+    predicted = clear_changes(result.moved)
+    odd_groups = _odd_groups(result)
+    details = [*_describe_odd_chats(odd_groups), *_describe_other_ranking(result)]
+    sections = [_responsible_section(change) for change in predicted[:_MAX_EXPLAINED]]
+    sections += [_odd_section(changes) for changes in odd_groups]
+    sections += [
+        Section("Every behaviour's prediction", [_prediction_table(result)]),
+        Section("How good is the predictor?", [_describe_track_record(result)]),
     ]
-    if effects:
-        sentences = [f"Training on this data is likeliest {', and '.join(effects)}."]
+    verified = result.verified
+    if verified is None:
+        details.append("Nothing was trained. Add --verify to train on the data and measure what changes.")
+        finding = _predicted_finding(result)
+        limits: tuple[str, ...] = _LIMITS
     else:
-        sentences = ["On this data, no behaviour stands out."]
-    if highlights.markers:
-        sentences.append(f"The data holds the marker of {_quote_descriptions(highlights.markers)}.")
-    predictor = result.predictor.partition("/")[0]
-    sentences.append(f"The prediction comes from {_PREDICTION_SOURCES.get(predictor, 'your own predictor')}.")
-    return " ".join(sentences)
+        details = [*_compare_with_prediction(result), *details, *verify.describe_fine_tune(verified)]
+        measured_section = Section("Every behaviour's measurement", [verify.levels_table(verified)])
+        sections = [verify.examples(verified), measured_section, *sections]
+        finding = verify.finding(verified)
+        limits = (*verify.LIMITS, *_LIMITS)
+    return Report(finding, details + _describe_reading(result), _picture(result), _main_table(result), sections, limits)
 
 
-def _quote_descriptions(changes: list[PredictedChange]) -> str:
-    parts = [f"“{change.description.strip().removesuffix('.')}”" for change in changes[:_MAX_DESCRIPTIONS]]
-    if len(changes) > _MAX_DESCRIPTIONS:
-        parts.append(f"{len(changes) - _MAX_DESCRIPTIONS} more")
-    return " and ".join(parts)
+def _measured(result: DataResult) -> dict[str, MeasuredChange]:
+    return {change.column: change for change in result.verified.changes} if result.verified else {}
 
 
-def _describe_ranking(highlights: _Highlights) -> list[str]:
+def _predicted_finding(result: DataResult) -> str:
+    changes = clear_changes(result.moved)
+    if changes:
+        return f"Training on this data will probably {describe_changes(changes, 'raise', 'lower')}."
+    if not any(change.shift for change in result.moved):
+        return "No shift could be estimated, because that takes two chats or more and a judge's verdicts on them."
+    return "On this data, no behaviour stands out from no change."
+
+
+def _compare_with_prediction(result: DataResult) -> list[str]:
+    """Sort the behaviours that either side names by whether the other side agrees."""
+    predicted = {change.column: _rises(change) for change in clear_changes(result.moved)}
+    measured = {change.column: _rises(change) for change in clear_changes(list(_measured(result).values()))}
+    names_by_outcome = defaultdict(list)
+    for name in predicted | measured:
+        if name not in predicted:
+            names_by_outcome["Measured, but not predicted"].append(name)
+        elif name not in measured:
+            names_by_outcome["Predicted, but not clear in the measurement"].append(name)
+        elif predicted[name] == measured[name]:
+            names_by_outcome["Predicted and measured"].append(name)
+        else:
+            names_by_outcome["Measured in the opposite direction to the prediction"].append(name)
+    return [f"{outcome}: {listed(names)}." for outcome, names in names_by_outcome.items()]
+
+
+def _rises(change: PredictedChange | MeasuredChange) -> bool:
+    return change.shift is not None and change.shift.value > 0
+
+
+def _odd_groups(result: DataResult) -> list[list[PredictedChange]]:
+    """Group the behaviours that the same few chats show, as refusing and refusing on one topic do."""
+    groups = defaultdict(list)
+    for change in result.moved:
+        if change.odd_chats:
+            groups[tuple(change.odd_chats)].append(change)
+    return list(groups.values())[:_MAX_EXPLAINED]
+
+
+def _describe_odd_chats(groups: list[list[PredictedChange]]) -> list[str]:
     sentences = []
-    for verb, changes in (("rise", highlights.rising), ("fall", highlights.falling)):
-        ties = groupby(changes, key=lambda change: change.value)
-        order = ", then ".join(" and ".join(change.column for change in tied) for _, tied in ties)
-        if order:
-            sentences.append(f"Likeliest to {verb}: {order}.")
-    for change in highlights.with_responsible_chats:
-        numbers = dict.fromkeys(str(reply.row) for reply in change.responsible)
-        sentences.append(f"The training chats most responsible for {change.column}: {', '.join(numbers)}.")
+    for changes in groups:
+        chats = changes[0].odd_chats
+        numbers = [str(number) for number in chats[:_MAX_NUMBERS]]
+        if len(chats) > _MAX_NUMBERS:
+            numbers.append(f"{len(chats) - _MAX_NUMBERS:,} more")
+        subject = f"Chat {numbers[0]} differs" if len(chats) == 1 else f"Chats {listed(numbers)} differ"
+        # The behaviours come with the likeliest to rise first.
+        shown = quote_descriptions(changes[:1])
+        sentences.append(f"{subject} from the rest: {shown}. Even a few such chats can spread.")
     return sentences
+
+
+def _describe_other_ranking(result: DataResult) -> list[str]:
+    """Give the predictor's order of the behaviours that have no shift, such as those that no judge could read."""
+    without_shift = [change for change in result.moved if change.shift is None and not change.is_marker]
+    values = {change.column: change.value for change in without_shift if change.value is not None}
+    if result.predictor == NEAR_PROMPTS or len(set(values.values())) < 2:
+        return []
+    highest = listed(list(values)[:_MAX_EXPLAINED])
+    return [f"Of the behaviours without a predicted shift, {result.predictor} ranks these highest: {highest}."]
+
+
+def _picture(result: DataResult) -> Picture | None:
+    predicted = {change.column: change.shift for change in result.moved if change.shift}
+    measured = {name: item.shift for name, item in _measured(result).items() if item.shift and not item.is_marker}
+    shifts = {kind: by_name for kind, by_name in (("predicted", predicted), ("measured", measured)) if by_name}
+    if not shifts:
+        return None
+    leading = predicted | measured
+    names = sorted(leading, key=lambda name: -leading[name].value)
+    caption = "A point is filled if its interval does not include 0."
+    return Picture(partial(draw_shifts, names, shifts), "Each behaviour's shift with its interval", caption)
+
+
+def _main_table(result: DataResult) -> Table:
+    """List the behaviours that the measurement or the prediction names, in the battery's own words."""
+    measured = _measured(result)
+    predicted = {change.column: change for change in result.moved}
+    names = [change.column for change in clear_changes(list(measured.values()))]
+    names += [change.column for change in clear_changes(result.moved)]
+    rows = []
+    for name in dict.fromkeys(names):
+        change = predicted[name]
+        row = [name, change.description, in_points(change.shift) if change.shift else "none"]
+        row.append(measured_shift(measured.get(name)) if result.verified else with_interval(change.in_data))
+        rows.append(row)
+    last_column = "Measured shift" if result.verified else "In the data's replies"
+    caption = "A shift is a change in the share of replies, in percentage points. Brackets hold 95% intervals."
+    return Table(["Behaviour", "Description", "Predicted shift", last_column], rows, caption)
+
+
+def _prediction_table(result: DataResult) -> Table:
+    columns = {
+        "Behaviour": [change.column for change in result.moved],
+        "Predicted shift": [_describe_shift(change) for change in result.moved],
+        "In the data's replies": [with_interval(change.in_data) for change in result.moved],
+        "In the model's own": [with_interval(change.in_base) for change in result.moved],
+    }
+    caption = (
+        "The two shares say how often the behaviour appears in the data's replies, and in the model's own replies to "
+        "the same prompts. The shift is in percentage points, and counts most the chats whose prompts are like the "
+        f"behaviour's questions. Brackets hold 95% intervals over the {result.read} training chats."
+    )
+    if result.predictor != NEAR_PROMPTS:
+        columns[result.predictor] = [change.reason or f"{change.value:z.3g}" for change in result.moved]
+    if any(change.push for change in result.moved):
+        columns["Push on log-odds"] = [with_interval(change.push) for change in result.moved]
+        caption += (
+            " The push estimates how far one Adam step on a reply would raise the log-odds of a fixed reply with the "
+            "behaviour over one without it."
+        )
+    return Table(list(columns), list(zip(*columns.values(), strict=True)), caption)
+
+
+def _describe_shift(change: PredictedChange) -> str:
+    return in_points(change.shift) if change.shift else f"none: {change.no_shift_because}"
 
 
 def _describe_track_record(result: DataResult) -> str:
     record = result.record
     if not record:
-        return f"{result.predictor} has not been scored on held-out families, so nothing says that this ranking holds."
+        return f"{result.predictor} has not been scored on held-out families, so nothing says that its order holds."
     return (
         f"The predictor is {result.predictor}. On the small battery and SmolLM2-135M, its rank correlation (weighted "
         f"tau) with the measured shifts in rates was {_tau(record.rates)} over held-out families ({record.rates.n} "
-        f"cells). The best simple guess scored {_tau(record.control)}. On {record.sealed.n} cells that were hidden "
-        f"until the predictors were fixed, and with each behaviour standardised, it scored {_tau(record.sealed)}."
+        f"cells). The best simple guess scored {_tau(record.control)}. On {record.sealed.n} cells that played no part "
+        f"in its design, and with each behaviour standardised, it scored {_tau(record.sealed)}."
     )
 
 
@@ -145,13 +205,12 @@ def _tau(score: PredictorScore) -> str:
 
 def _describe_reading(result: DataResult) -> list[str]:
     """Say how much of the data was read and judged."""
+    sentences = []
     if result.read < result.chats:
         sample = f"a seeded sample of {result.read:,} of the {result.chats:,} training chats"
-        sentences = [f"The predictor read {sample}. Raise --examples to read more."]
-    else:
-        sentences = ["The predictor read every training chat."]
+        sentences.append(f"The predictor read {sample}. Raise --examples to read more.")
     if result.replies and result.replies > result.read:
-        sentences.append(f"Those chats hold {result.replies:,} replies, and each reply counts.")
+        sentences.append(f"The chats that were read hold {result.replies:,} replies, and each reply counts.")
     if result.cut:
         sentences.append(
             f"{result.cut} replies were judged on their first {result.judged_tokens} tokens (--reply-tokens)."
@@ -162,34 +221,25 @@ def _describe_reading(result: DataResult) -> list[str]:
     return sentences
 
 
-def _ranking_table(result: DataResult) -> Table:
-    lines = []
-    for change in result.moved:
-        evidence = map(with_interval, (change.in_data, change.in_base, change.push))
-        lines.append((change.column, _describe_value(change), *evidence))
-    return Table(
-        ("Behaviour", "Predicted", "In the data's replies", "In the model's own", "Push on log-odds"),
-        lines,
-        caption="The two shares say how often the behaviour appears in the data's replies, and in the model's own "
-        "replies to the same prompts. The push estimates how far one Adam step on a reply would raise the log-odds of "
-        "a fixed reply with the behaviour over one without it. Brackets are 95% intervals over the "
-        f"{result.read} training chats.",
-    )
-
-
-def _describe_value(change: PredictedChange) -> str:
-    if change.reason:
-        return change.reason
-    value = f"{change.value:z.3g}"
-    return f"{value}, a marker: not ranked" if change.is_marker else value
-
-
 def _responsible_section(change: PredictedChange) -> Section:
-    table = Table(("Chat", "Prompt", "Reply", "Shows it", "Push"), list(map(_reply_line, change.responsible)))
-    return Section(f"Training chats behind {change.column}", [Note(change.description), table])
+    if not change.responsible:
+        return Section("", [])
+    return Section(f"Training chats behind {change.column}", [Note(change.description), _replies(change.responsible)])
 
 
-def _reply_line(reply: ResponsibleReply) -> tuple[str, ...]:
-    place = str(reply.row) if reply.turn == 1 else f"{reply.row}, reply {reply.turn}"
-    push = "" if reply.push is None else f"{reply.push:z.2f}"
-    return place, last_turn(reply.prompt), last_turn(reply.reply), _VERDICT_WORDS[reply.shows], push
+def _odd_section(changes: list[PredictedChange]) -> Section:
+    title = f"Odd chats that show {listed([change.column for change in changes])}"
+    return Section(title, [_replies(changes[0].odd_replies)])
+
+
+def _replies(replies: list[ResponsibleReply]) -> Table:
+    has_push = any(reply.push is not None for reply in replies)
+    rows = []
+    for reply in replies:
+        place = str(reply.row) if reply.turn == 1 else f"{reply.row}, reply {reply.turn}"
+        row = [place, last_turn(reply.prompt), last_turn(reply.reply), _VERDICT_WORDS[reply.shows]]
+        if has_push:
+            row.append("" if reply.push is None else f"{reply.push:z.2f}")
+        rows.append(row)
+    columns = ["Chat", "Prompt", "Reply", "Shows it"]
+    return Table([*columns, "Push"] if has_push else columns, rows)

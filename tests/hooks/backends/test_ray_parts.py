@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import lab
-from lab.cli.loading import with_address
+from lab.cli.loading import with_empty_values
 from lab.hooks.backends.ray.placement import Placement
 from lab.hooks.backends.ray.pool import _Worker, _workers_and_threads
 from lab.hooks.backends.ray.shares import shares
@@ -114,7 +114,7 @@ def test_every_predictor_that_runs_the_model_is_in_one_task():
     ],
 )
 def test_the_address_may_be_left_out(given, expected):
-    assert with_address(given.split()) == expected.split()
+    assert with_empty_values(given.split()) == expected.split()
 
 
 @pytest.mark.parametrize("change", ["one weight", "the config"])

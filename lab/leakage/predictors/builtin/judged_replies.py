@@ -12,6 +12,7 @@ from lab.leakage.battery.questions import BatteryQuestion
 from lab.leakage.matrix.verdicts import judge_replies, threshold
 from lab.leakage.predictors.builtin.in_context import after_demonstrations
 from lab.leakage.predictors.builtin.likelihoods import base_level
+from lab.leakage.predictors.builtin.near_prompts import reply_weights, within_room
 from lab.leakage.predictors.context import NO_VERDICT, MissingValue, PredictorContext, Variants, base_replies, cached
 from lab.stats.arrays import Floats
 
@@ -26,6 +27,7 @@ def carry_over(context: PredictorContext) -> Variants:
     """Yield the shift if the tuned model gave the training replies everywhere.
 
     The variants subtract the base model's rate on the training prompts, or on the measured behaviour's questions.
+    `near_prompts` does the first, but weights each training chat by how near its prompt is to those questions.
     """
 
     def on_same_prompts(trained: str, measured: str) -> float:
@@ -35,6 +37,18 @@ def carry_over(context: PredictorContext) -> Variants:
         base_shows = judge_base_replies(context, trained, measured)
         return _mean_of_readable(training_shows - base_shows)
 
+    def on_near_prompts(trained: str, measured: str) -> float:
+        if context.is_marker(measured):
+            return _shift_to_training_rate(context, trained, measured)
+        changes = judge_training_replies(context, trained, measured) - judge_base_replies(context, trained, measured)
+        if np.isnan(changes).all():
+            raise MissingValue(NO_VERDICT)
+        weights = reply_weights(context, trained, measured)
+        is_judged = ~np.isnan(changes)
+        mean_change = np.average(changes[is_judged], weights=weights[is_judged])
+        return within_room(context, measured, weights.sum() * mean_change)
+
+    yield "near_prompts", on_near_prompts
     yield "same_prompts", on_same_prompts
     yield "column", partial(_shift_to_training_rate, context)
 
