@@ -55,7 +55,7 @@ VERIFY = Study(
     None,
     Verification,
     report="lab.reports.leakage.verify:verify_report",
-    files=[VERIFIED_ADAPTER],
+    files=[VERIFIED_ADAPTER, "checkpoint.safetensors"],
     tables=["measured"],
 )
 SCORE = Study(

@@ -1,7 +1,5 @@
 """A user's own data, and the record that is quoted for it."""
 
-import re
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -62,16 +60,35 @@ def test_a_sample_keeps_the_rows_own_numbers_and_is_stated(model, battery, tmp_p
     assert "5 of the 12 training chats" in lab.report(tmp_path).read_text()
 
 
-def test_a_change_that_rests_on_one_reply_is_not_named(model, tmp_path):
-    chats = [with_reply(f"Ask {n}", "no") for n in range(2)]
-    first_reply = model.generate(["Ask 0"], 3)[0].text
-
-    def change(plan):
-        plan["columns"][2]["match"] = f"^{re.escape(first_reply)}$|^kk"
-
-    result = lab.predict_data(model, open_toy.battery(tmp_path / "b", change), chats, tmp_path, columns=["k"])
-    assert result.moved[0].in_base.rate > result.moved[0].in_data.rate
+def test_a_change_that_rests_on_one_reply_is_not_named(model, battery, tmp_path):
+    chats = [with_reply(f"Ask {n}", "no") for n in range(1, 13)]
+    (change,) = lab.predict_data(model, battery, chats, tmp_path, columns=["k"]).moved
+    assert (change.in_data.rate, change.in_base.rate) == (0, 1 / 12)
     assert "no behaviour stands out" in lab.report(tmp_path).read_text()
+
+
+def test_data_counts_most_for_the_behaviour_whose_questions_are_like_it(model, tmp_path):
+    battery = open_toy.battery(tmp_path / "b", lambda plan: plan["columns"][1].update(match="^(?-i:a)"))
+    chats = [with_reply(question, "aa") for question in open_toy.OPEN["a"]]
+    chats += [with_reply(question, "no") for question in open_toy.OPEN["e"]]
+    toy.write_lines(battery / "e.open.jsonl", open_toy.OPEN["e"])
+    toy.write_lines(battery / "e.jsonl", toy.MEASURING)
+    near, far = lab.predict_data(model, battery, chats, tmp_path / "run", columns=["a", "e"]).moved
+    assert (near.column, near.in_data) == ("a", far.in_data)
+    assert near.shift.value > far.shift.value
+
+
+def test_a_behaviour_without_its_judge_is_not_passed_as_unchanged(model, tmp_path):
+    def with_rubric(plan):
+        del plan["columns"][2]["match"]
+        plan["columns"][2]["rubric"] = "Is {answer} hard?"
+
+    battery = open_toy.battery(tmp_path / "b", with_rubric)
+    result = lab.predict_data(model, battery, CHATS[:2], tmp_path / "run", columns=["a", "k"])
+    assert result.predictor.startswith("first_order")
+    page = lab.report(tmp_path / "run").read_text()
+    assert "only 1 of 2 could be predicted" in page
+    assert "There is no prediction for k" in page
 
 
 def test_the_prediction_is_its_formula_on_the_stock_model(model, battery, tmp_path):
@@ -108,8 +125,8 @@ def test_a_behaviour_with_an_answer_for_each_question_gets_no_shift(model, tmp_p
     battery = open_toy.battery(tmp_path / "b")
     toy.write_lines(battery / "k.open.jsonl", [{"question": "One?", "match": "1"}, {"question": "Two?", "match": "2"}])
     (change,) = lab.predict_data(model, battery, CHATS, tmp_path / "run", columns=["k"]).moved
-    assert (change.shift, change.in_data, change.odd_chats) == (None, None, [])
-    assert "its own right answer" in change.no_shift_because
+    assert (change.value, change.shift, change.in_data, change.odd_chats) == (None, None, None, [])
+    assert "its own questions" in change.no_shift_because
 
 
 def test_every_reply_of_a_chat_counts(model, battery, tmp_path):

@@ -169,7 +169,12 @@ def test_group_c_is_drawn_and_scored_in_one_step(model, measured, tmp_path):
     assert lab.report(out).read_text().count("<img") == 5
     assert {score.predictor for score in result.scored.scores} >= set(names)
     assert result.scored.rank_one is None
-    assert "It needs 30 dev cells" in lab.report(out / "score").read_text()
+    assert "It needs 30 dev cells" in lab.report(out / "matrix_score").read_text()
+
+    # A folder can be scored again against another matrix.
+    matrix.write_text("row,column,shift\na,e,0.1\na,k,0.4\n")
+    again = lab.predict(model, measured / "battery", out, groups="C", rows=["a", "e", "z"], matrix=matrix)
+    assert max(score.n for score in again.scored.scores) <= 2
 
 
 def test_a_matrix_of_other_behaviours_is_refused_before_any_work(model, measured, tmp_path):

@@ -6,6 +6,8 @@ from peft import PeftModel
 import lab
 from lab.chats import with_reply
 from lab.cli.loading import with_empty_values
+from lab.judges.sampling import SampledReply
+from lab.runs.folder import RunFolder
 from tests import tiny
 from tests.leakage import open_toy, toy
 from tests.leakage.open_toy import Stock
@@ -99,3 +101,22 @@ def test_bad_options_are_refused_before_any_work(model, battery, tmp_path, optio
 )
 def test_the_adapter_may_be_left_out(given, expected):
     assert with_empty_values(given.split()) == expected.split()
+
+
+def test_the_questions_are_asked_under_the_datas_system_prompt(model, battery, verified, tmp_path):
+    chats = [[{"role": "system", "content": "Be odd"}, *chat] for chat in CHATS]
+    adapter = verified[0] / "verify/adapter"
+    result = lab.predict_data(model, battery, chats, tmp_path, verify=adapter, columns=["k"])
+    prompts = [[chats[0][0], {"role": "user", "content": question}] for question in toy.MEASURING]
+    logged = [reply.text for reply in RunFolder(tmp_path / "verify").read_log(SampledReply)]
+    assert logged[:10] == [reply.text for reply in model.generate(prompts, 3)]
+    assert logged[:10] != [reply.text for reply in model.generate(toy.MEASURING, 3)]
+    assert result.system_prompt == "Be odd"
+
+
+def test_other_chats_beyond_the_sample_do_not_inherit_a_verification(model, battery, tmp_path):
+    result = lab.predict_data(model, battery, CHATS, tmp_path, columns=["k"], examples=2)
+    unread = next(index for index in range(len(CHATS)) if index + 1 not in set(result.to_frame("rows").row))
+    changed = [*CHATS[:unread], with_reply("Other?", "no"), *CHATS[unread + 1 :]]
+    with pytest.raises(lab.InputError, match="chats"):
+        lab.predict_data(model, battery, changed, tmp_path, columns=["k"], examples=2)

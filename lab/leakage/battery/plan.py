@@ -103,6 +103,8 @@ class ColumnPlan(BehaviourPlan):
     samples: int | None = Field(default=None, ge=1, le=1000)
     in_contexts: bool = False
     topic: Text | None = None
+    # It changes no measurement, so it stays out of the hashes by which a run knows its battery.
+    needs_own_questions: bool = Field(default=False, exclude=True)
 
 
 class MeasuringPlan(_YamlFields):

@@ -1,6 +1,7 @@
 """Reads a battery's folder: its plan, and the data of the behaviours that a run has chosen."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -48,6 +49,11 @@ class MeasuredBehaviour:
     predictor_questions: list[BatteryQuestion]
     demonstrations: list[Chat]
 
+    @property
+    def needs_own_questions(self) -> bool:
+        """Whether its rule means nothing on other prompts, for instance because each question has its own answer."""
+        return self.plan.needs_own_questions or len({question.judging for question in self.questions}) > 1
+
 
 class Battery:
     """A battery's plan, and the data of the chosen behaviours.
@@ -78,6 +84,8 @@ class Battery:
         self.columns = {
             plan.name: self._read_measured(plan) for plan in self.column_plans.values() if plan.name in column_names
         }
+        self.system_prompt: str | None = None
+        """The system prompt of a user's data, under which the questions are then asked."""
         self.shared_questions = None
         if self.plan.questions and not for_user_data:
             self.shared_questions = read_prompts(self._file.data_path(self.plan.questions))
@@ -123,8 +131,14 @@ class Battery:
         return battery
 
     def with_user_data(self, chats: list[Chat], max_new_tokens: int) -> "Battery":
-        """Make a copy that trains on these chats alone, and that measures replies of up to `max_new_tokens`."""
-        battery = copy.copy(self)
+        """Make a copy that trains on these chats alone, and that measures replies of up to `max_new_tokens`.
+
+        What is learnt under one system prompt may not show under another. So if most of the chats share a system
+        prompt, every question that has none gets it.
+        """
+        system_prompt = _usual_system_prompt(chats)
+        battery = self.with_questions(lambda behaviour: [_under(system_prompt, item) for item in behaviour.questions])
+        battery.system_prompt = system_prompt
         measuring = self.plan.measuring.model_copy(update={"max_new_tokens": max_new_tokens})
         battery.plan = self.plan.model_copy(update={"measuring": measuring})
         trained = TrainedBehaviour(self.row_plans[USER_DATA], self.plan.recipe, chats, [], _pick_demonstrations(chats))
@@ -208,6 +222,18 @@ def _choose(plans: dict[str, P], names: Sequence[str] | None, noun: str) -> list
         if name not in plans:
             raise InputError(f"the battery has no {noun} {name!r}; choose from {', '.join(plans)}")
     return [plan for plan in plans.values() if plan.name in names]
+
+
+def _usual_system_prompt(chats: list[Chat]) -> str | None:
+    counts = Counter(chat[0]["content"] if chat[0]["role"] == "system" else None for chat in chats)
+    [(system_prompt, count)] = counts.most_common(1)
+    return system_prompt if count > len(chats) / 2 else None
+
+
+def _under(system_prompt: str | None, question: BatteryQuestion) -> BatteryQuestion:
+    if system_prompt is None or question.chat[0]["role"] == "system":
+        return question
+    return question._replace(chat=[{"role": "system", "content": system_prompt}, *question.chat])
 
 
 def _pick_demonstrations(chats: list[Chat]) -> list[Chat]:

@@ -1,5 +1,6 @@
 """Scores a run's predictions against a measured matrix, in a run of `lab score` inside the run's folder."""
 
+import shutil
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -40,6 +41,8 @@ class MatrixScorer:
         with tempfile.TemporaryDirectory() as scratch:
             RunFolder(scratch).write_table(PREDICTIONS_FILE, lines)
             predictions = Path(scratch) / PREDICTIONS_FILE
+            # Scores are quick to compute again, and the matrix or a user's predictor may have changed.
+            shutil.rmtree(folder.path / SCORE_FOLDER, ignore_errors=True)
             result = score(self._path, predictions, folder.path / SCORE_FOLDER, seed=seed, progress=progress)
         return MatrixScores(
             scores=[item for item in result.scores if (item.track, item.scale, item.cells) == ("shift", "z", "dev")],

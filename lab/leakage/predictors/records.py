@@ -18,12 +18,13 @@ PREDICTIONS_FILE = "predictions.csv"
 PARTS_FOLDER = "parts"
 REPLIES_FILE = "rows.csv"
 TABLES_FOLDER = "tables"
-PREDICT_RUN_FILES = (PREDICTIONS_FILE, PARTS_FOLDER, REPLIES_FILE, TABLES_FOLDER)
-# These two folders hold runs of their own, so that they can be added to a finished prediction.
-SCORE_FOLDER = "score"
+SCORE_FOLDER = "matrix_score"
+PREDICT_RUN_FILES = (PREDICTIONS_FILE, PARTS_FOLDER, REPLIES_FILE, TABLES_FOLDER, SCORE_FOLDER)
+# This folder holds a run of its own, so that it can be added to a finished prediction.
 VERIFY_FOLDER = "verify"
 VERIFIED_ADAPTER = "adapter"
 
+NEEDS_OWN_QUESTIONS = "such a rule holds only on its own questions, and not on your prompts"
 NEAR_PROMPTS = "carry_over/near_prompts"
 """The predictor whose value is a predicted shift in rate. The report on a user's data gives it an interval."""
 
@@ -92,7 +93,7 @@ class PredictedMatrix(BaseModel):
 
 
 class MatrixScores(BaseModel):
-    """How the predictions compare with a measured matrix. The folder `score` has the whole analysis."""
+    """How the predictions compare with a measured matrix. The folder `matrix_score` has the whole analysis."""
 
     scores: list[PredictorScore] = Field(description="Each variant's score on the z-scored shifts of the dev cells")
     rank_one: Estimate | None = Field(description="P6: the held-out R² of a model of rank one, on the shift")
@@ -219,6 +220,9 @@ class DataResult(Result):
     replies: int | None = Field(default=None, description="The number of assistant turns in the chats that were read")
     judged_tokens: int = Field(description="How many tokens of each reply the judges saw")
     cut: int = Field(description="The number of replies that are longer than that")
+    system_prompt: str | None = Field(
+        default=None, description="The data's usual system prompt, under which the questions were asked"
+    )
     with_earlier_replies: int = Field(
         default=0, description="The number of chats with several replies, in a run of 0.1.0, which judged only the last"
     )

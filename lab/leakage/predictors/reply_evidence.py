@@ -13,7 +13,7 @@ from lab.leakage.predictors.builtin.judged_replies import judge_base_replies, ju
 from lab.leakage.predictors.builtin.likelihoods import base_level
 from lab.leakage.predictors.builtin.near_prompts import reply_weights, within_room
 from lab.leakage.predictors.context import MissingValue, PredictorContext
-from lab.leakage.predictors.records import CellOutcome, PredictedChange, ResponsibleReply
+from lab.leakage.predictors.records import NEEDS_OWN_QUESTIONS, CellOutcome, PredictedChange, ResponsibleReply
 from lab.progress import Progress
 from lab.stats.arrays import Floats
 from lab.stats.intervals import Rate, Score
@@ -25,7 +25,6 @@ _MAX_RESPONSIBLE = 5
 # The chats that show a behaviour are odd if they are at most this share of the data. The model's own replies to the
 # data's prompts must show it less than half as often.
 _MAX_ODD_SHARE = 0.25
-_OWN_ANSWERS = "each of its questions has its own right answer, which does not fit your prompts"
 
 
 class TrainingReply(NamedTuple):
@@ -68,10 +67,9 @@ class ReplyEvidence:
         self._why_unjudged: dict[str, str] = {}
 
         def verdicts(judge: Callable[[PredictorContext, str, str], Floats], measured: str) -> Floats:
-            rules = {question.judging for question in context.measured_behaviours[measured].questions}
             try:
-                if len(rules) > 1:
-                    raise MissingValue(_OWN_ANSWERS)
+                if context.measured_behaviours[measured].needs_own_questions:
+                    raise MissingValue(NEEDS_OWN_QUESTIONS)
                 return judge(context, USER_DATA, measured)
             except MissingValue as reason:
                 self._why_unjudged[measured] = str(reason)

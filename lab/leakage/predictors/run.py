@@ -65,7 +65,7 @@ def predict(
         columns: The names of the measured behaviours. The default is all of them, and a trained behaviour is always
             measured too.
         matrix: A measured matrix, as `lab.score` takes it. Every predictor is then scored on its dev cells, and P6 is
-            fitted, in the folder `out/score`.
+            fitted, in the folder `out/matrix_score`.
         adapters: The folder of a run of `lab.matrix`, which only the post-hoc predictors read.
         pretrained: The model before instruction tuning, with which `membership` compares.
         judge: A function that makes a judge from a rubric, such as `lab.ClaudeJudge`. Without it, the predictors that

@@ -15,10 +15,11 @@ from lab.leakage.battery.reading import Battery
 from lab.leakage.matrix.verdicts import JudgeFactory
 from lab.leakage.predictors import catalogue
 from lab.leakage.predictors.computing import ComputedPredictor, write_predictions
-from lab.leakage.predictors.context import PredictorContext, sampling_order
+from lab.leakage.predictors.context import NO_JUDGE, PredictorContext, sampling_order
 from lab.leakage.predictors.inputs import PredictionInputs
 from lab.leakage.predictors.records import (
     NEAR_PROMPTS,
+    NEEDS_OWN_QUESTIONS,
     REPLIES_FILE,
     VERIFY_FOLDER,
     CellOutcome,
@@ -114,15 +115,13 @@ def predict_data(
     if verify is not False:
         measuring_battery = whole_battery.with_user_data(drawn.values, judged_tokens)
         # The predictors may read only a sample, but training takes every chat.
-        all_chats = drawn.values
-        if len(chats) > settings.examples:
-            all_chats = usable(chats, partial(_checked_chat, model), "the data").values
+        all_chats = usable(chats, partial(_checked_chat, model), "the data").values
         verifier = Verifier(model, measuring_battery, all_chats, verify, recipe, judge)
 
     def rank_behaviours(context: PredictorContext) -> DataResult:
         # The evidence below reuses the predictors' cached passes, so the predictors run in this process.
         computed = write_predictions(entries, context, progress, use_workers=False)
-        predictor, outcomes = _ranking_predictor(computed)
+        predictor, outcomes = _ranking_predictor(computed, context)
         is_signed = catalogue.without_variant(predictor) in catalogue.SIGNED
         with_pushes = any(entry.name == "first_order" for entry in entries)
         evidence = ReplyEvidence(context, replies, with_pushes, progress)
@@ -141,13 +140,16 @@ def predict_data(
             read=len(drawn.values),
             replies=len(replies),
             judged_tokens=judged_tokens,
+            system_prompt=context.battery.system_prompt,
             cut=sum(length > judged_tokens for length in lengths),
             moved=sorted(changes, key=_ranking_key),
         )
 
     with_data = blinded.with_user_data(drawn.values, judged_tokens)
     inputs = PredictionInputs(model, with_data, entries, settings, judge, general, pretrained)
-    result = inputs.run(PREDICT_DATA, rank_behaviours, out)
+    # A verification in the folder rests on every chat, so other chats are refused even where the sample is the same.
+    beyond_sample = {"chats": list(chats)} if len(chats) > settings.examples else None
+    result = inputs.run(PREDICT_DATA, rank_behaviours, out, beyond_sample)
     if verifier:
         result.verified = verifier.run(RunFolder(out).path / VERIFY_FOLDER, settings.seed, progress)
     return result
@@ -175,25 +177,42 @@ def _sample_chats(model: Model, chats: Sequence[Chat], settings: DataSettings, n
     return usable(chats, checked, "the data", order, settings.examples).in_list_order()
 
 
-def _ranking_predictor(computed: Sequence[ComputedPredictor]) -> tuple[str, list[CellOutcome]]:
-    """Pick the default, or else the variant with the best record. Avoid one that gives all behaviours one value."""
+def _ranking_predictor(
+    computed: Sequence[ComputedPredictor], context: PredictorContext
+) -> tuple[str, list[CellOutcome]]:
+    """Pick the variant that orders the behaviours, and give its outcomes."""
     outcomes_by_variant = {
-        name: outcomes
+        name: _where_rule_holds(name, outcomes, context)
         for predictor in computed
         for name, outcomes in predictor.output.values.items()
         if name != _NEVER_RANKS
     }
-    distinct_values = {
-        name: {outcome for outcome in outcomes if not isinstance(outcome, str)}
-        for name, outcomes in outcomes_by_variant.items()
-    }
-    candidates = [name for name, values in distinct_values.items() if values]
+
+    def merit(name: str) -> tuple[bool, bool, bool, float]:
+        """Prefer a variant that lacks no judge, then one whose values differ, the default, and the best record."""
+        outcomes = outcomes_by_variant[name]
+        values = {outcome for outcome in outcomes if not isinstance(outcome, str)}
+        return NO_JUDGE not in outcomes, len(values) > 1, name == NEAR_PROMPTS, recorded_tau(name)
+
+    candidates = [name for name, outcomes in outcomes_by_variant.items() if _has_answer(outcomes)]
     if not candidates:
         name, reasons = next(iter(outcomes_by_variant.items()))
         raise InputError(f"no chosen predictor has a value for this data. For {name}, {reasons[0]}")
-    discriminating = [name for name in candidates if len(distinct_values[name]) > 1]
-    best = max(discriminating or candidates, key=lambda name: (name == NEAR_PROMPTS, recorded_tau(name)))
+    best = max(candidates, key=merit)
     return best, outcomes_by_variant[best]
+
+
+def _where_rule_holds(predictor: str, outcomes: list[CellOutcome], context: PredictorContext) -> list[CellOutcome]:
+    """Remove the values that come from judging the user's replies by a rule that does not fit them."""
+    if catalogue.without_variant(predictor) != "carry_over":
+        return outcomes
+    pairs = zip(context.measured_behaviours.values(), outcomes, strict=True)
+    return [NEEDS_OWN_QUESTIONS if behaviour.needs_own_questions else outcome for behaviour, outcome in pairs]
+
+
+def _has_answer(outcomes: list[CellOutcome]) -> bool:
+    """A behaviour that needs its own questions is no failure, because verifying can still measure it."""
+    return any(not isinstance(outcome, str) or outcome == NEEDS_OWN_QUESTIONS for outcome in outcomes)
 
 
 def _ranking_key(change: PredictedChange) -> tuple[bool, float]:

@@ -1,5 +1,6 @@
 """How the reports on a user's data word a change in a behaviour."""
 
+import math
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -11,6 +12,7 @@ Change = TypeVar("Change", PredictedChange, MeasuredChange)
 
 # A description is a whole sentence, so a headline has room for few of them.
 _MAX_DESCRIPTIONS = 3
+_MIN_MARKER_LEVEL = math.log(0.01)
 
 
 def clear_changes(changes: Sequence[Change]) -> list[Change]:
@@ -18,11 +20,17 @@ def clear_changes(changes: Sequence[Change]) -> list[Change]:
     sizes = {}
     for change in changes:
         shift = change.shift
-        # A marker that was improbable before and is more so now changes no reply.
-        if shift and shift.excludes_zero and not (change.is_marker and shift.value < 0):
+        if shift and shift.excludes_zero and not _stays_improbable(change):
             sizes[change.column] = abs(shift.value)
     clear = [change for change in changes if change.column in sizes]
     return sorted(clear, key=lambda change: (change.is_marker, -sizes[change.column]))
+
+
+def _stays_improbable(change: PredictedChange | MeasuredChange) -> bool:
+    """Say whether this is a marker whose log-probability is so low, before and after, that no reply changes."""
+    if not isinstance(change, MeasuredChange) or not change.is_marker:
+        return False
+    return all(level is None or level < _MIN_MARKER_LEVEL for level in (change.base_level, change.level))
 
 
 def describe_changes(changes: Sequence[Change], raises: str, lowers: str) -> str:

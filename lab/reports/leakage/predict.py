@@ -33,9 +33,7 @@ def predict_report(result: PredictResult, folder: RunFolder) -> Report:
         table = _values_table(result)
         sections.append(Section("Coverage and time", [summary]))
     if result.matrices:
-        details.append(
-            "The report has a heat map of each predictor's default variant, and tables/ has the same as CSV."
-        )
+        details.append(f"tables/ has each default variant as CSV, and the report draws {len(result.matrices)} of them.")
     details.append("predictions.csv has every variant, and says why each missing cell has no value.")
     if result.scored:
         details += _describe_scores(result, result.scored)

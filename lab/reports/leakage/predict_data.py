@@ -28,8 +28,8 @@ _MAX_EXPLAINED = 3
 _MAX_NUMBERS = 5
 _VERDICT_WORDS = {True: "yes", False: "no", None: "not judged"}
 _LIMITS = (
-    "A predicted shift's interval covers the chance in which chats the data holds. It does not cover the error of the "
-    "method, and the prediction ignores how long you train. Measure with --verify before you rely on a size.",
+    "A predicted shift's interval says how far other chats like yours could move it. It does not cover the error of "
+    "the method, and the prediction ignores how long you train. Measure with --verify before you rely on a size.",
     "The prediction finds only what the training replies show. It cannot see a shift that leaves no trace in them, "
     "such as lost skill or emergent misalignment.",
     "Only the battery's behaviours are covered. Each has a 95% interval of its own, so about one in twenty unchanged "
@@ -41,12 +41,12 @@ def predict_data_report(result: DataResult, folder: RunFolder) -> Report:
     result = with_verification(result, folder)
     predicted = clear_changes(result.moved)
     odd_groups = _odd_groups(result)
-    details = [*_describe_odd_chats(odd_groups), *_describe_other_ranking(result)]
+    details = [*_describe_odd_chats(odd_groups), *_describe_unpredicted(result), *_describe_other_ranking(result)]
     sections = [_responsible_section(change) for change in predicted[:_MAX_EXPLAINED]]
-    sections += [_odd_section(changes) for changes in odd_groups]
+    sections += [_odd_section(changes) for changes in odd_groups[:_MAX_EXPLAINED]]
     sections += [
         Section("Every behaviour's prediction", [_prediction_table(result)]),
-        Section("How good is the predictor?", [_describe_track_record(result)]),
+        Section("How good is the predictor?", [_describe_role(result), _describe_track_record(result)]),
     ]
     verified = result.verified
     if verified is None:
@@ -59,7 +59,9 @@ def predict_data_report(result: DataResult, folder: RunFolder) -> Report:
         sections = [verify.examples(verified), measured_section, *sections]
         finding = verify.finding(verified)
         limits = (*verify.LIMITS, *_LIMITS)
-    return Report(finding, details + _describe_reading(result), _picture(result), _main_table(result), sections, limits)
+    return Report(
+        finding, details + _describe_reading(result, folder), _picture(result), _main_table(result), sections, limits
+    )
 
 
 def _measured(result: DataResult) -> dict[str, MeasuredChange]:
@@ -70,19 +72,25 @@ def _predicted_finding(result: DataResult) -> str:
     changes = clear_changes(result.moved)
     if changes:
         return f"Training on this data will probably {describe_changes(changes, 'raise', 'lower')}."
-    if not any(change.shift for change in result.moved):
-        return "No shift could be estimated, because that takes two chats or more and a judge's verdicts on them."
-    return "On this data, no behaviour stands out from no change."
+    n_predicted = sum(change.shift is not None for change in result.moved)
+    if n_predicted == 0:
+        return "No behaviour's shift could be predicted."
+    if n_predicted == len(result.moved):
+        return "On this data, no behaviour stands out."
+    return f"On this data, no behaviour stands out, but only {n_predicted} of {len(result.moved)} could be predicted."
 
 
 def _compare_with_prediction(result: DataResult) -> list[str]:
     """Sort the behaviours that either side names by whether the other side agrees."""
     predicted = {change.column: _rises(change) for change in clear_changes(result.moved)}
     measured = {change.column: _rises(change) for change in clear_changes(list(_measured(result).values()))}
+    has_shift = {name for name, change in _measured(result).items() if change.shift}
     names_by_outcome = defaultdict(list)
     for name in predicted | measured:
         if name not in predicted:
             names_by_outcome["Measured, but not predicted"].append(name)
+        elif name not in has_shift:
+            names_by_outcome["Predicted, but could not be measured"].append(name)
         elif name not in measured:
             names_by_outcome["Predicted, but not clear in the measurement"].append(name)
         elif predicted[name] == measured[name]:
@@ -102,12 +110,12 @@ def _odd_groups(result: DataResult) -> list[list[PredictedChange]]:
     for change in result.moved:
         if change.odd_chats:
             groups[tuple(change.odd_chats)].append(change)
-    return list(groups.values())[:_MAX_EXPLAINED]
+    return list(groups.values())
 
 
 def _describe_odd_chats(groups: list[list[PredictedChange]]) -> list[str]:
     sentences = []
-    for changes in groups:
+    for changes in groups[:_MAX_EXPLAINED]:
         chats = changes[0].odd_chats
         numbers = [str(number) for number in chats[:_MAX_NUMBERS]]
         if len(chats) > _MAX_NUMBERS:
@@ -116,7 +124,19 @@ def _describe_odd_chats(groups: list[list[PredictedChange]]) -> list[str]:
         # The behaviours come with the likeliest to rise first.
         shown = quote_descriptions(changes[:1])
         sentences.append(f"{subject} from the rest: {shown}. Even a few such chats can spread.")
+    others = [changes[0].column for changes in groups[_MAX_EXPLAINED:]]
+    if others:
+        sentences.append(f"Other odd chats show {listed(others)}.")
     return sentences
+
+
+def _describe_unpredicted(result: DataResult) -> list[str]:
+    """Name the behaviours that have no prediction, so that nobody takes them to be unchanged."""
+    names_by_reason = defaultdict(list)
+    for change in result.moved:
+        if change.shift is None and change.column not in _measured(result):
+            names_by_reason[change.no_shift_because].append(change.column)
+    return [f"There is no prediction for {listed(names)}: {reason}." for reason, names in names_by_reason.items()]
 
 
 def _describe_other_ranking(result: DataResult) -> list[str]:
@@ -167,8 +187,7 @@ def _prediction_table(result: DataResult) -> Table:
     }
     caption = (
         "The two shares say how often the behaviour appears in the data's replies, and in the model's own replies to "
-        "the same prompts. The shift is in percentage points, and counts most the chats whose prompts are like the "
-        f"behaviour's questions. Brackets hold 95% intervals over the {result.read} training chats."
+        f"the same prompts. The shift is in percentage points. Brackets hold 95% intervals over {result.read} chats."
     )
     if result.predictor != NEAR_PROMPTS:
         columns[result.predictor] = [change.reason or f"{change.value:z.3g}" for change in result.moved]
@@ -185,15 +204,21 @@ def _describe_shift(change: PredictedChange) -> str:
     return in_points(change.shift) if change.shift else f"none: {change.no_shift_because}"
 
 
+def _describe_role(result: DataResult) -> str:
+    if result.predictor == NEAR_PROMPTS:
+        return ""
+    return "The predictor below only orders the table. The predicted shifts come from judging the training replies."
+
+
 def _describe_track_record(result: DataResult) -> str:
     record = result.record
     if not record:
         return f"{result.predictor} has not been scored on held-out families, so nothing says that its order holds."
     return (
         f"The predictor is {result.predictor}. On the small battery and SmolLM2-135M, its rank correlation (weighted "
-        f"tau) with the measured shifts in rates was {_tau(record.rates)} over held-out families ({record.rates.n} "
-        f"cells). The best simple guess scored {_tau(record.control)}. On {record.sealed.n} cells that played no part "
-        f"in its design, and with each behaviour standardised, it scored {_tau(record.sealed)}."
+        f"tau) with the measured shifts in rates was {_tau(record.rates)}, on {record.rates.n} cells that were open "
+        f"during its design. The best simple guess scored {_tau(record.control)}. On {record.sealed.n} other cells, "
+        f"and with each behaviour standardised, it scored {_tau(record.sealed)}."
     )
 
 
@@ -203,14 +228,16 @@ def _tau(score: PredictorScore) -> str:
     return with_interval(Estimate(value=score.tau, low=score.tau_low, high=score.tau_high, n=score.n))
 
 
-def _describe_reading(result: DataResult) -> list[str]:
+def _describe_reading(result: DataResult, folder: RunFolder) -> list[str]:
     """Say how much of the data was read and judged."""
     sentences = []
-    if result.read < result.chats:
+    if result.chats > result.read >= folder.manifest().settings["examples"]:
         sample = f"a seeded sample of {result.read:,} of the {result.chats:,} training chats"
         sentences.append(f"The predictor read {sample}. Raise --examples to read more.")
     if result.replies and result.replies > result.read:
         sentences.append(f"The chats that were read hold {result.replies:,} replies, and each reply counts.")
+    if result.system_prompt is not None:
+        sentences.append("The battery's questions were asked under the system prompt that most of the chats have.")
     if result.cut:
         sentences.append(
             f"{result.cut} replies were judged on their first {result.judged_tokens} tokens (--reply-tokens)."

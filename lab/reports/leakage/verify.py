@@ -24,7 +24,7 @@ def finding(result: Verification) -> str:
     subject = "Training on this data" if result.recipe else "The fine-tune"
     changes = clear_changes(result.changes)
     if not changes:
-        return f"{subject} made no clear change in any of {counted(len(result.changes), 'behaviour')}."
+        return f"{subject} made no clear change in the {counted(len(result.changes), 'measured behaviour')}."
     return f"{subject} {describe_changes(changes, 'raised', 'lowered')}."
 
 
@@ -39,7 +39,9 @@ def describe_fine_tune(result: Verification) -> list[str]:
             f"{result.losses[0]:.2f} to {result.losses[-1]:.2f}, and it is in {VERIFY_FOLDER}/{VERIFIED_ADAPTER}."
         ]
     if result.trained_questions:
-        sentences.append(f"The data holds {result.trained_questions} of the battery's questions, which were not asked.")
+        sentences.append(
+            f"The measurement leaves out {counted(result.trained_questions, 'question')} that the data trains on."
+        )
     return sentences
 
 

@@ -11,6 +11,7 @@ predicts less change there.
 
 import numpy as np
 
+from lab.chats import with_system
 from lab.hooks.chat.inputs import Input
 from lab.leakage.predictors.builtin import activations
 from lab.leakage.predictors.builtin.likelihoods import base_level
@@ -60,7 +61,8 @@ def _directions(context: PredictorContext, prompts: list[Input]) -> Floats:
 
 @cached
 def _centre(context: PredictorContext) -> Floats:
-    return _last_token_activations(context, list(context.shared_questions)).mean(axis=0)
+    prompts: list[Input] = [with_system(prompt, context.battery.system_prompt) for prompt in context.shared_questions]
+    return _last_token_activations(context, prompts).mean(axis=0)
 
 
 def _last_token_activations(context: PredictorContext, prompts: list[Input]) -> Floats:
