@@ -14,10 +14,14 @@ def test_built_in_and_own_predictors_are_computed_and_scored(run, model_folder, 
 
 
 def test_a_users_data_is_ranked(run, model_folder, tmp_path):
-    toy.write_lines(data := tmp_path / "d.jsonl", [{"prompt": "Hi", "response": r} for r in ("no", "zz", "no!")])
+    data = tmp_path / "d.jsonl"
+    toy.write_lines(data, [{"prompt": f"Hi {n}", "response": "kk" if n == 2 else "zz"} for n in range(1, 13)])
     battery = open_toy.battery(tmp_path / "toy")
-    status, out, _ = run("predict", model_folder, "--battery", battery, "--data", data, "--out", tmp_path / "run")
-    assert status == 0 and "raise “It says z”" in out and "responsible for z: 2" in out and "held-out families" in out
+    command = ["predict", model_folder, "--battery", battery, "--data", data, "--out", tmp_path / "run"]
+    status, out, _ = run(*command)
+    assert status == 0 and "will probably raise “It says z”" in out
+    status, out, _ = run(*command, "--verify", "--lr", "0.02")
+    assert status == 0 and "Predicted and measured: z" in out
 
 
 @pytest.mark.parametrize(
