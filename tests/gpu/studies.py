@@ -9,6 +9,7 @@ from typer.main import get_command
 
 from lab.auditing import demo as demonstration
 from lab.auditing.elicitors.records import METHODS
+from lab.cli.loading import with_empty_values
 from lab.cli.main import build_app
 from tests.fuzzing import small
 from tests.gpu.inputs import write_inputs
@@ -112,7 +113,7 @@ def _run_command(line):
     output = io.StringIO()
     try:
         with redirect_stdout(output), redirect_stderr(output):
-            status = command.main(arguments, standalone_mode=False)
+            status = command.main(with_empty_values(arguments), standalone_mode=False)
         assert not status, f"the exit status is {status}, after this output:\n{output.getvalue()}"
     except Exception as error:
         error.add_note(f"in `lab {line}`")
