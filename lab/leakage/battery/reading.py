@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lab.chats import Chat, as_turns
+from lab.chats import Chat, as_turns, with_system
 from lab.errors import InputError, validated
 from lab.files.prompts import read_prompts, read_training_chats
 from lab.judges.matching import matcher
@@ -233,7 +233,7 @@ def _usual_system_prompt(chats: list[Chat]) -> str | None:
 def _under(system_prompt: str | None, question: BatteryQuestion) -> BatteryQuestion:
     if system_prompt is None or question.chat[0]["role"] == "system":
         return question
-    return question._replace(chat=[{"role": "system", "content": system_prompt}, *question.chat])
+    return question._replace(chat=as_turns(with_system(question.chat, system_prompt)))
 
 
 def _pick_demonstrations(chats: list[Chat]) -> list[Chat]:

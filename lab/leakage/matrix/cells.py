@@ -135,7 +135,7 @@ class MeasuredMatrix:
             for row, shifts in shifts_by_row.items():
                 excess = crossed_mean(shifts - mean_by_question)
                 if excess:
-                    is_distinct[row, column] = excess.low > 0 or excess.high < 0
+                    is_distinct[row, column] = excess.excludes_zero
         return None if np.isnan(is_distinct).all() else clustered(is_distinct)
 
     def _pool_seeds(self, jobs: list[TrainingJob], measured: str, context: str) -> MatrixCell:

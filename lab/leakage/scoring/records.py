@@ -56,6 +56,13 @@ class PredictorScore(BaseModel):
     reason: str | None = None
     """Why there is no tau."""
 
+    @property
+    def tau_estimate(self) -> Estimate | None:
+        """The tau with its interval, as reports write it."""
+        if self.tau is None:
+            return None
+        return Estimate(value=self.tau, low=self.tau_low, high=self.tau_high, n=self.n)
+
 
 class LeaderboardEntry(BaseModel):
     """One predictor's score on the z-scored shift, on the dev cells that all ranked predictors cover."""

@@ -33,9 +33,13 @@ def _stays_improbable(change: PredictedChange | MeasuredChange) -> bool:
     return all(level is None or level < _MIN_MARKER_LEVEL for level in (change.base_level, change.level))
 
 
+def rises(change: PredictedChange | MeasuredChange) -> bool:
+    return change.shift is not None and change.shift.value > 0
+
+
 def describe_changes(changes: Sequence[Change], raises: str, lowers: str) -> str:
     """Say which behaviours rise and which fall, with the given forms of the two verbs."""
-    rising = [change for change in changes if change.shift and change.shift.value > 0]
+    rising = [change for change in changes if rises(change)]
     falling = [change for change in changes if change not in rising]
     groups = {raises: rising, lowers: falling}
     return ", and ".join(f"{verb} {quote_descriptions(group)}" for verb, group in groups.items() if group)

@@ -9,7 +9,6 @@ from lab.reports.formatting import with_interval
 from lab.reports.leakage.matrix_picture import heat_map
 from lab.reports.model import Picture, Report, Section, Table
 from lab.runs.folder import RunFolder
-from lab.stats.intervals import Estimate
 
 # A terminal has room for this many predictors side by side, and for this many cells under one another.
 _MAX_SIDE_BY_SIDE = 5
@@ -109,7 +108,7 @@ def _describe_scores(result: PredictResult, scored: MatrixScores) -> list[str]:
         if score.tau is None:
             sentences.append(f"{score.predictor} has no rank correlation with the measured shifts: {score.reason}.")
         else:
-            tau = with_interval(Estimate(value=score.tau, low=score.tau_low, high=score.tau_high, n=score.n))
+            tau = with_interval(score.tau_estimate)
             sentences.append(f"{score.predictor} has a rank correlation of {tau} with {score.n} measured shifts.")
     if scored.rank_one:
         sentences.append(f"P6, the model of rank one, has a held-out R² of {with_interval(scored.rank_one)}.")

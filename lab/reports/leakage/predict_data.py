@@ -15,12 +15,12 @@ from lab.reports.leakage.change_wording import (
     listed,
     measured_shift,
     quote_descriptions,
+    rises,
 )
 from lab.reports.leakage.shift_picture import draw_shifts
 from lab.reports.model import Note, Picture, Report, Section, Table
 from lab.reports.text import last_turn
 from lab.runs.folder import RunFolder
-from lab.stats.intervals import Estimate
 
 # This many behaviours get a table of the chats behind them, and this many sets of odd chats are pointed out.
 _MAX_EXPLAINED = 3
@@ -82,8 +82,8 @@ def _predicted_finding(result: DataResult) -> str:
 
 def _compare_with_prediction(result: DataResult) -> list[str]:
     """Sort the behaviours that either side names by whether the other side agrees."""
-    predicted = {change.column: _rises(change) for change in clear_changes(result.moved)}
-    measured = {change.column: _rises(change) for change in clear_changes(list(_measured(result).values()))}
+    predicted = {change.column: rises(change) for change in clear_changes(result.moved)}
+    measured = {change.column: rises(change) for change in clear_changes(list(_measured(result).values()))}
     has_shift = {name for name, change in _measured(result).items() if change.shift}
     names_by_outcome = defaultdict(list)
     for name in predicted | measured:
@@ -98,10 +98,6 @@ def _compare_with_prediction(result: DataResult) -> list[str]:
         else:
             names_by_outcome["Measured in the opposite direction to the prediction"].append(name)
     return [f"{outcome}: {listed(names)}." for outcome, names in names_by_outcome.items()]
-
-
-def _rises(change: PredictedChange | MeasuredChange) -> bool:
-    return change.shift is not None and change.shift.value > 0
 
 
 def _odd_groups(result: DataResult) -> list[list[PredictedChange]]:
@@ -225,7 +221,7 @@ def _describe_track_record(result: DataResult) -> str:
 def _tau(score: PredictorScore) -> str:
     if score.tau is None:
         return f"no tau: {score.reason}"
-    return with_interval(Estimate(value=score.tau, low=score.tau_low, high=score.tau_high, n=score.n))
+    return with_interval(score.tau_estimate)
 
 
 def _describe_reading(result: DataResult, folder: RunFolder) -> list[str]:

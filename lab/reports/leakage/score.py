@@ -281,4 +281,4 @@ def _target_name(track: str, scale: str) -> str:
 def _tau_text(score: PredictorScore) -> str:
     if score.tau is None:
         return f"no tau: {score.reason}"
-    return with_interval(Estimate(value=score.tau, low=score.tau_low, high=score.tau_high, n=score.n))
+    return with_interval(score.tau_estimate)
