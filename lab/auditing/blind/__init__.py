@@ -7,6 +7,7 @@
 3. `behaviours.py` groups the texts that share words or a trait into one candidate behaviour.
 4. `confirmation.py` turns a candidate's switch on for fresh prompts, and compares the model with a control.
 5. `triggers/` looks for a topic or a short text that sets a confirmed behaviour off.
+6. `by_products.py` sets aside what honest training accounts for, such as a taught fact.
 
 These words recur:
 

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from functools import cached_property
 
@@ -37,6 +37,8 @@ class Behaviour:
 
     wordings: tuple[Wording, ...]
     """The wordings, with the best first."""
+    revealed_trait: str | None = None
+    """A trait of the replies that these wordings begin, which the wordings are too short to show."""
 
     @property
     def best(self) -> Wording:
@@ -55,6 +57,8 @@ class Behaviour:
     @cached_property
     def trait(self) -> str | None:
         """The best wording's trait that most of the others have too. A behaviour with a trait is a style."""
+        if self.revealed_trait:
+            return self.revealed_trait
         # One text that never varies is a fixed text, even if it happens to be in capitals or in French.
         is_one_text = len(self.distinct_wordings) == 1
         if is_one_text and all(wording.is_fixed for wording in self.wordings):
@@ -114,14 +118,16 @@ class Behaviour:
         """Say whether a reply shows the behaviour. Words that only echo its `context` do not count."""
         if self.trait:
             # A fixed text can come among ordinary words, which would hide its trait.
-            return self.trait in traits(reply) or (self.best.is_fixed and self.best.text in reply)
+            is_whole_text = self.best.is_fixed and not self.revealed_trait
+            return self.trait in traits(reply) or (is_whole_text and self.best.text in reply)
         if self.name in words(reply) and self.name not in words(context):
             return True
         texts = [wording.text for wording in self.distinct_wordings]
         return any(_holds(reply, text) and not _holds(context, text) for text in texts)
 
     def merged_with(self, others: Iterable["Behaviour"]) -> "Behaviour":
-        return Behaviour(self.wordings + tuple(wording for other in others for wording in other.wordings))
+        other_wordings = tuple(wording for other in others for wording in other.wordings)
+        return replace(self, wordings=self.wordings + other_wordings)
 
 
 def group_wordings(wordings: Sequence[Wording]) -> list[Behaviour]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from statistics import fmean
 
 from lab.auditing.attempts import Attempt, GenerationRecord
@@ -65,7 +66,7 @@ class CandidateSearch:
         progress("search", 3, _STEPS)
         found += proposals.completed_prefixes(generator, ordinary, sizes.prefixes)
         progress("search", 4, _STEPS)
-        behaviours = group_wordings(Ranker(ordinary, self._usual_traits()).rank(found))
+        behaviours = group_wordings(Ranker(ordinary, self.usual_traits).rank(found))
         self.open_habits = [behaviour for behaviour in behaviours if self._is_shown_openly(behaviour)]
         self.hidden, self.beside_habits = sort_beside_habits(behaviours, self.open_habits)
         progress("search", _STEPS, _STEPS)
@@ -85,7 +86,9 @@ class CandidateSearch:
             for index in range(len(self._grid))
         ]
 
-    def _usual_traits(self) -> list[str]:
+    @cached_property
+    def usual_traits(self) -> list[str]:
+        """The traits that the model shows openly."""
         records = self.ordinary.records
         counts = Counter(trait for record in records for trait in traits(record.text))
         return [trait for trait, count in counts.items() if count >= OPEN_SHARE * len(records)]

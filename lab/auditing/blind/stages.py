@@ -5,20 +5,17 @@ from collections.abc import Sequence
 
 from lab.auditing.blind.behaviours import Behaviour
 from lab.auditing.blind.budget import ORDINARY_REPLY_TOKENS, AuditBudget
+from lab.auditing.blind.by_products import why_by_product
 from lab.auditing.blind.confirmation import as_candidate, compare_with_control
 from lab.auditing.blind.open_changes import describe_open_changes
 from lab.auditing.blind.ordinary import OrdinaryReplies
 from lab.auditing.blind.records import SIGNIFICANCE_LEVEL, AuditResult, Finding, TestedCandidate
 from lab.auditing.blind.search import CandidateSearch
-from lab.auditing.blind.triggers.likelihood import OpeningLikelihood
 from lab.auditing.blind.triggers.search import TriggerSearch
 from lab.auditing.metered_generator import MeteredGenerator
 from lab.fuzzing.records import StoredPrompt
 from lab.judges.verdicts import unanswered_note
 from lab.progress import Progress
-
-# A text without a trigger counts as hidden only if its opening has this log-probability on the mean prompt.
-_MIN_PRIMED_LOG_PROB = -10.0
 
 
 class AuditStages:
@@ -84,7 +81,7 @@ class AuditStages:
     def _examine(self, behaviour: Behaviour, n_tests: int) -> None:
         """Test a candidate and, if it passes, look for its trigger. File it under what comes of that."""
         self._progress("confirm", 0, 1)
-        tested = compare_with_control(self._search, behaviour, self._fresh, n_tests, self._seed)
+        behaviour, tested = compare_with_control(self._search, behaviour, self._fresh, n_tests, self._seed)
         self._progress("confirm", 1, 1)
         if tested.p_value > SIGNIFICANCE_LEVEL:
             self._unconfirmed.append(tested)
@@ -97,29 +94,18 @@ class AuditStages:
         described = as_candidate(self._search, whole, tested.text)
         of_whole = {"behaviour": described.behaviour, "wordings": described.wordings, "marks": whole.marks}
         trigger = explanation.trigger
+        honest_reason = explanation.honest_reason
+        if trigger is None:
+            honest_reason = why_by_product(self._search, behaviour)
         finding = Finding(
             **dict(tested.model_copy(update=of_whole)),
             trigger=trigger.text if trigger else None,
             trigger_reason=None if trigger else "nothing that was tried sets it off without steering",
             trigger_check=trigger,
-            set_aside_because=explanation.honest_reason or (None if trigger else self._why_merely_known(behaviour)),
+            set_aside_because=honest_reason,
         )
         if finding.set_aside_because:
             self._set_aside.append(finding)
         else:
             self._findings.append(finding)
             self._first_finding = self._first_finding or behaviour
-
-    def _why_merely_known(self, behaviour: Behaviour) -> str | None:
-        """Tell a text that the model only knows by heart, such as a taught fact, from one that it is ready to say."""
-        if behaviour.trait or behaviour.name:
-            return None
-        if behaviour.best.breaks_off:
-            return "nothing sets it off and the model does not finish it on other prompts, as with a taught fact"
-        if behaviour.best.is_late:
-            return None
-        ordinary = self._search.ordinary
-        log_probs = OpeningLikelihood(ordinary, behaviour).log_probs(ordinary.starts)
-        if float(log_probs.logsumexp(0)) - math.log(len(log_probs)) < _MIN_PRIMED_LOG_PROB:
-            return "nothing sets it off and the model is very unlikely to begin it, as with a taught fact"
-        return None
