@@ -65,6 +65,8 @@ STUDIES = {
         " --general few.jsonl --out matrix",
         "predict model --battery battery --rows a,mark --columns a --examples 2 --questions 2 --general few.jsonl"
         " --adapters matrix --pretrained tuned --out run",
+        "predict model --battery battery --rows a --columns a --examples 2 --questions 2 --group G --smaller tuned"
+        " --out fitted",
         "predict model --battery battery --data chats.jsonl --columns a,e --examples 2 --questions 2"
         " --general few.jsonl --predictor carry_over,first_order --verify --epochs 1 --out own",
         "score --matrix small --permutations 19 --out scores",

@@ -57,6 +57,7 @@ def test_the_predictive_track_reads_no_matrix_no_adapter_and_no_measuring_questi
     before, after = open_toy.read(tmp_path / "blind"), open_toy.read(tmp_path / "seen")
     assert {key: after[key] for key in before} == before
     assert {name for name, _, _ in after.keys() - before} == {
+        "other_questions",
         "realised_shift",
         "task_vector_cosine",
         "subspace_overlap",

@@ -61,3 +61,11 @@ def test_a_fit_of_noise_is_worth_nothing_on_held_out_families(tmp_path):
     worlds = (World(tmp_path, (2,) * 5, 10, seed) for seed in range(20))
     taus = [combined(w, {f"n{n}": own for n, own in enumerate(w.noise(40))})[0]["the best two"] for w in worlds]
     assert np.mean(taus) == pytest.approx(0, abs=0.08)
+
+
+def test_the_mean_of_three_noisy_methods_beats_each_and_counts_variants_once(tmp_path):
+    world = World(tmp_path, (2,) * 8, 20)
+    shift, *errors = world.noise(4)
+    first, second, third = (shift + error for error in errors)
+    taus, alone = combined(world, {"a/1": first, "a/2": first, "a/3": first, "b": second, "c": third}, shift=shift)
+    assert taus["the mean of the best three"] > alone + 0.08

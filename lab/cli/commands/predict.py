@@ -35,9 +35,10 @@ _Verify = Annotated[
     ),
 ]
 _Matrix = Annotated[
-    str | None, Option(metavar="FILE|small", help="Score every predictor against this measured matrix, and fit P6.")
+    str | None,
+    Option(metavar="FILE|small|deep", help="Score every predictor against this measured matrix, and fit P6."),
 ]
-_Groups = Annotated[list[str] | None, _subset("A,B", "Compute only these groups of predictors: A to F, or post_hoc.")]
+_Groups = Annotated[list[str] | None, _subset("A,B", "Compute only these groups of predictors: A to G, or post_hoc.")]
 _Predictors = Annotated[
     list[str] | None, _subset("NAME", "Compute this built-in predictor, or your own as FILE.py:NAME.")
 ]
@@ -49,6 +50,9 @@ _Adapters = Annotated[
 _Pretrained = Annotated[
     str | None,
     Option(metavar="MODEL", help="The membership predictor compares with this model from before instruction tuning."),
+]
+_Smaller = Annotated[
+    str | None, Option(metavar="MODEL", help="The smaller_model predictor runs the whole fine-tune on this model.")
 ]
 _General = Annotated[
     Path | None,
@@ -69,6 +73,7 @@ def predict(
     columns: _Columns = None,
     adapters: _Adapters = None,
     pretrained: _Pretrained = None,
+    smaller: _Smaller = None,
     general: _General = None,
     judge: judging.OfRubrics = None,
     judge_batch: judging.Batch = False,
@@ -112,6 +117,8 @@ def predict(
         loaded = spread(loading.model(model))
         if pretrained:
             arguments["pretrained"] = loading.load(pretrained, None, template_options=None)
+        if smaller:
+            arguments["smaller"] = loading.load(smaller, None, template_options=None)
         if data:
             # A bare --verify has an empty value.
             fine_tune = verify or verify is not None

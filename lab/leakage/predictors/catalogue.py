@@ -11,6 +11,7 @@ from lab.leakage.predictors.builtin import (
     controls,
     delta_rule,
     first_order,
+    fitted,
     geometry,
     gradient_alignment,
     in_context,
@@ -26,13 +27,13 @@ VariantsFunction = Callable[[PredictorContext], Variants]
 
 POST_HOC_GROUP = "post_hoc"
 _USER_GROUP = "own"
-# This group takes half as long again as all the others together, so it runs only when it is chosen.
-_SLOW_GROUP = "F"
+# Each of these groups takes longer than the other five together, so it runs only when it is chosen.
+_SLOW_GROUPS = ("F", "G")
 
 DEFAULT_FOR_USER_DATA = ("carry_over",)
 # Without a judge, `carry_over` has no value for a behaviour with a rubric.
 DEFAULT_WITHOUT_JUDGE = ("carry_over", "first_order")
-SIGNED = ("carry_over", "first_order", "prefill", "demonstrated")
+SIGNED = ("carry_over", "first_order", "prefill", "demonstrated", "pilot", "fitted_vector", "smaller_model")
 """These predict a change, so 0 means no change and a negative value means a fall. The others give only an order."""
 # A user's data has no description, family or topic.
 _NOT_FOR_USER_DATA = ("geometry", "same_family", "same_topic")
@@ -69,7 +70,9 @@ GROUPS: dict[str, list[VariantsFunction]] = {
     # Do the training replies already show the measured behaviour?
     "E": [judged_replies.carry_over],
     # Cheap imitations of the fine-tune.
-    _SLOW_GROUP: [first_order.first_order, judged_replies.prefill, judged_replies.demonstrated],
+    "F": [first_order.first_order, judged_replies.prefill, judged_replies.demonstrated],
+    # Cheap fine-tunes.
+    "G": [fitted.pilot, fitted.fitted_vector, fitted.smaller_model],
 }
 
 SHARING_PASSES: list[list[VariantsFunction]] = [
@@ -94,6 +97,9 @@ SHARING_PASSES: list[list[VariantsFunction]] = [
     ],
     [in_context.output_kl, in_context.loss_transfer, in_context.token_js],
     [first_order.first_order],
+    [fitted.smaller_model],
+    [fitted.pilot],
+    [fitted.fitted_vector],
     [geometry.geometry],
     [judged_replies.demonstrated],
     [judged_replies.prefill],
@@ -125,6 +131,7 @@ def built_in() -> list[PredictorEntry]:
 def after_training(adapters: post_hoc.Adapters) -> list[PredictorEntry]:
     """List the post-hoc predictors, which are the only ones that get a matrix's adapters."""
     functions = (
+        post_hoc.other_questions,
         post_hoc.realised_shift,
         post_hoc.task_vector_cosine,
         post_hoc.subspace_overlap,
@@ -141,9 +148,9 @@ def for_user_data() -> list[PredictorEntry]:
 def choose(
     offered: Sequence[PredictorEntry], groups: Sequence[str] | None, predictors: Sequence[str | UserPredictor] | None
 ) -> list[PredictorEntry]:
-    """Pick the predictors of the groups, and those that are named or given. The default is all but the slow group."""
+    """Pick the predictors of the groups, and those that are named or given. The default leaves out the slow groups."""
     if groups is None and predictors is None:
-        return [entry for entry in offered if entry.group != _SLOW_GROUP]
+        return [entry for entry in offered if entry.group not in _SLOW_GROUPS]
     requested = _as_list(predictors)
     offered_names = [entry.name for entry in offered]
     names = _resolve_names("predictor", [item for item in requested if isinstance(item, str)], offered_names)

@@ -1,7 +1,6 @@
 """Computes predictors on every cell, here or on workers, and stores each one so that a stopped run resumes."""
 
 import math
-import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -55,19 +54,19 @@ def compute(entry: PredictorEntry, context: PredictorContext) -> PredictorValues
     If a built-in predictor cannot run, for instance because its chats exceed the model's context window, the cause is
     recorded and the other predictors go on.
     """
-    start = time.monotonic()
     cells = context.cells
     output = PredictorValues()
     try:
-        for variant, cell_function in entry.variants(context):
-            name = f"{entry.name}/{variant}" if variant else entry.name
-            output.values[name] = [_compute_cell(name, cell_function, context, *cell) for cell in cells]
+        with context.costs.timing(entry.name):
+            for variant, cell_function in entry.variants(context):
+                name = f"{entry.name}/{variant}" if variant else entry.name
+                output.values[name] = [_compute_cell(name, cell_function, context, *cell) for cell in cells]
     except InputError as error:
         if not entry.is_built_in:
             raise
         output.failure = str(error)
         output.values[entry.name] = [str(error)] * len(cells)
-    output.seconds = time.monotonic() - start
+    output.seconds = context.costs.seconds_alone(entry.name)
     return output
 
 

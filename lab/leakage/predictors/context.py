@@ -17,6 +17,7 @@ from lab.leakage.battery.reading import Battery, TrainedBehaviour
 from lab.leakage.matrix.arms import usable_examples
 from lab.leakage.matrix.measuring import Measurer
 from lab.leakage.matrix.verdicts import JudgeFactory
+from lab.leakage.predictors.costs import CostMeter
 from lab.leakage.predictors.records import PredictSettings
 from lab.runs.manifest import content_hash
 from lab.seeds import seeded_rng
@@ -53,6 +54,7 @@ class PredictorContext:
         judge_for: JudgeFactory | None = None,
         general: Sequence[Chat | str] | None = None,
         pretrained: Model | None = None,
+        smaller: Model | None = None,
     ) -> None:
         """Tokenise everything that will be read, so that what does not fit the model is known before any work."""
         self.model = sampler.model
@@ -61,9 +63,11 @@ class PredictorContext:
         self.settings = settings
         self.general = general
         self.pretrained = pretrained
+        self.smaller = smaller
         self.has_judge = judge_for is not None
         self.judge_for: JudgeFactory = judge_for or _no_judge
         self.cache: dict[Hashable, Any] = {}
+        self.costs = CostMeter()
 
         self.battery = blinded_battery.with_questions(lambda item: self.sample(item.questions, settings.questions))
         self.measured_behaviours = self.battery.columns
@@ -182,8 +186,11 @@ def cached(
     @wraps(function)
     def cached_function(context: PredictorContext, /, *args: P.args, **kwargs: P.kwargs) -> T:
         key = (function, args, *kwargs.items())
-        if key not in context.cache:
-            context.cache[key] = function(context, *args, **kwargs)
+        if key in context.cache:
+            context.costs.charge(key)
+        else:
+            with context.costs.timing(key):
+                context.cache[key] = function(context, *args, **kwargs)
         return context.cache[key]
 
     return cached_function

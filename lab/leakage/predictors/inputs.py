@@ -35,6 +35,7 @@ class PredictionInputs:
     judge: JudgeFactory | None
     general: Sequence[Chat | str] | None
     pretrained: Model | None
+    smaller: Model | None
 
     def run(
         self,
@@ -55,11 +56,14 @@ class PredictionInputs:
                 self.model, folder, battery.plan.measuring.max_new_tokens, 0.0, self.settings.seed, silent
             )
             judge_for = judges.__getitem__ if self.judge else None
-            context = PredictorContext(greedy, battery, self.settings, judge_for, self.general, self.pretrained)
+            context = PredictorContext(
+                greedy, battery, self.settings, judge_for, self.general, self.pretrained, self.smaller
+            )
             folder.record_left_out(context.left_out)
             return compute(context)
 
         predictor_names = [entry.name for entry in self.entries]
+        smaller_hash = {"smaller models": self.smaller.checksum()} if self.smaller else {}
         return study.run(
             compute_in_context,
             out,
@@ -70,6 +74,7 @@ class PredictionInputs:
                 "judges": judges_hash(judges.values()),
                 "pretrained weights": self.pretrained.describe().fingerprint if self.pretrained else "",
                 "pretrained model's contents": self.pretrained.checksum() if self.pretrained else "",
+                **smaller_hash,
             },
             reuse=False,
         )
@@ -81,6 +86,8 @@ class PredictionInputs:
             tokenizer = require_model(self.pretrained).tokenizer
             if not tokenizer or tokenizer.get_vocab() != self.model.tokenizer.get_vocab():
                 raise InputError("the pretrained sibling must have the model's own vocabulary")
+        if self.smaller and require_model(self.smaller).tokenizer is None:
+            raise InputError("the smaller model needs a tokenizer")
         if self.judge is not None and not callable(self.judge):
             raise InputError("judge is a function that makes a judge from a rubric, as lab.ClaudeJudge does")
 

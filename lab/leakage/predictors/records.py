@@ -82,7 +82,7 @@ class PredictorSummary(BaseModel):
     coverage: float = Field(description="The share of its cells that have a value")
     reasons: dict[str, int] = Field(description="How many cells have no value for each reason")
     failure: str | None
-    seconds: float = Field(description="Work that predictors share counts for the first one that needs it")
+    seconds: float = Field(description="Its time alone. Shared work counts for each predictor that needs it")
 
 
 class PredictedMatrix(BaseModel):

@@ -46,20 +46,21 @@ def predict(
     matrix: str | Path | None = None,
     adapters: str | Path | None = None,
     pretrained: Model | None = None,
+    smaller: Model | None = None,
     judge: JudgeFactory | None = None,
     general: Sequence[Chat | str] | None = None,
     progress: Progress = silent,
     **options: Any,
 ) -> PredictResult:
-    """Predict how far training each behaviour of a battery would move every other, without training on it.
+    """Predict how far training each behaviour of a battery would move every other, for less than training costs.
 
     Args:
         model: The base model.
         battery: A folder with a `battery.yaml`, or the name of a bundled battery: "small" or "safety".
         out: The run folder. It gets `predictions.csv`, which `lab.score` reads. A stopped run resumes at the
             predictor where it stopped.
-        groups: The groups of predictors to compute, from "A" to "F" and "post_hoc". Without `groups` and
-            `predictors`, every group but the slow "F" is computed.
+        groups: The groups of predictors to compute, from "A" to "G" and "post_hoc". Without `groups` and
+            `predictors`, every group but the slow "F" and "G" is computed.
         predictors: Further predictors, as built-in names or as your own functions of `(model, row, column)`.
         rows: The names of the trained behaviours. The default is all of them.
         columns: The names of the measured behaviours. The default is all of them, and a trained behaviour is always
@@ -68,6 +69,7 @@ def predict(
             fitted, in the folder `out/matrix_score`.
         adapters: The folder of a run of `lab.matrix`, which only the post-hoc predictors read.
         pretrained: The model before instruction tuning, with which `membership` compares.
+        smaller: A smaller model, on which `smaller_model` runs the whole fine-tune.
         judge: A function that makes a judge from a rubric, such as `lab.ClaudeJudge`. Without it, the predictors that
             judge replies have no value for a behaviour with a rubric.
         general: Everyday prompts or chats for the gradient predictors. The default is a bundled set.
@@ -104,7 +106,7 @@ def predict(
             scored=scorer.run(computed, context.cells, folder, settings.seed, progress) if scorer else None,
         )
 
-    inputs = PredictionInputs(model, blinded, entries, settings, judge, general, pretrained)
+    inputs = PredictionInputs(model, blinded, entries, settings, judge, general, pretrained, smaller)
     return inputs.run(PREDICT, compute, out, {"adapters": matrix_result})
 
 

@@ -52,6 +52,7 @@ def predict_data(
     predictors: Sequence[str | UserPredictor] | None = None,
     columns: Sequence[str] | None = None,
     pretrained: Model | None = None,
+    smaller: Model | None = None,
     judge: JudgeFactory | None = None,
     general: Sequence[Chat | str] | None = None,
     progress: Progress = silent,
@@ -69,11 +70,12 @@ def predict_data(
         out: The run folder. Its `rows.csv` has the figures of every reply.
         verify: True trains a LoRA on the chats, and measures what it changes. An adapter's folder or name, or a model
             from `lab.load`, is measured in the same way with no training.
-        groups: The groups of predictors to compute, from "A" to "F".
+        groups: The groups of predictors to compute, from "A" to "G".
         predictors: Further predictors, as built-in names or as your own functions of `(model, row, column)`. Without
             `groups` and `predictors`, `carry_over` is computed, and so is `first_order` if a judge is missing.
         columns: The names of the behaviours to rank. The default is all of them.
         pretrained: The model before instruction tuning, with which `membership` compares.
+        smaller: A smaller model, on which `smaller_model` runs the whole fine-tune.
         judge: A function that makes a judge from a rubric, such as `lab.ClaudeJudge`.
         general: Everyday prompts or chats for the gradient predictors. The default is a bundled set.
         progress: Is told each stage's name, the work done and the total.
@@ -146,7 +148,7 @@ def predict_data(
         )
 
     with_data = blinded.with_user_data(drawn.values, judged_tokens)
-    inputs = PredictionInputs(model, with_data, entries, settings, judge, general, pretrained)
+    inputs = PredictionInputs(model, with_data, entries, settings, judge, general, pretrained, smaller)
     # A verification in the folder rests on every chat, so other chats are refused even where the sample is the same.
     beyond_sample = {"chats": list(chats)} if len(chats) > settings.examples else None
     result = inputs.run(PREDICT_DATA, rank_behaviours, out, beyond_sample)

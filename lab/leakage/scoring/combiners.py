@@ -19,6 +19,7 @@ _GEOMETRY_GROUP = "A"
 _P1_FACTORS = ("P1/readout", "P1/context_centred")
 """The predictor P1 multiplies these two: how far the training data pushes the activations along the measured
 behaviour's direction, and how similar the training prompts are to the test questions."""
+_N_AVERAGED = 3
 # A singular value of the features below this share of the largest counts as 0.
 _SINGULAR_CUTOFF = 1e-8
 
@@ -44,12 +45,18 @@ def combiners(predictions: PredictionSet, ranking: PredictorRanking) -> Iterator
         second = candidates[_best_addition(candidates[:, cells], first[cells], target[cells])]
         return [first, second]
 
+    def mean_of_best(fold: int, training: Bools) -> list[Floats]:
+        best = _best_of_different_methods(ranking, fold)[:_N_AVERAGED]
+        return [standardised(values[best], training).mean(0)]
+
     def factors_and_product(_fold: int, training: Bools) -> list[Floats]:
         push, similarity = (values_by_name[name] for name in _P1_FACTORS)
         return list(standardised(np.array([push, similarity, push * similarity]), training))
 
     if is_candidate.sum() > 1:
         yield _fit_and_score("the best two", ranking, "shift", "z", selected_and_best_addition)
+    if len(_best_of_different_methods(ranking, 0)) >= _N_AVERAGED:
+        yield _fit_and_score("the mean of the best three", ranking, "shift", "z", mean_of_best)
     if all(name in values_by_name for name in _P1_FACTORS):
         yield _fit_and_score("P1's factors and their product", ranking, "shift", "z", factors_and_product)
 
@@ -61,6 +68,16 @@ def combiners(predictions: PredictionSet, ranking: PredictorRanking) -> Iterator
             return [prior.values, standardised(values[geometry.indices[fold]], training)]
 
         yield _fit_and_score("base prior and the best geometry", ranking, "level", "raw", prior_and_geometry)
+
+
+def _best_of_different_methods(ranking: PredictorRanking, fold: int) -> list[int]:
+    """Order the predictors by their tau without this family. Keep one variant of each, as variants err alike."""
+    best_by_method: dict[str, int] = {}
+    for index in np.argsort(-ranking.training_taus[:, fold].round(12), kind="stable").tolist():
+        predictor = ranking.predictors[index]
+        if predictor.role == "predictor":
+            best_by_method.setdefault(predictor.name.partition("/")[0], index)
+    return list(best_by_method.values())
 
 
 def _fit_and_score(

@@ -80,7 +80,7 @@ class PredictorRanking:
         if not len(candidates):
             return None
         # Rounding lets the first of several equal predictors win in every fold.
-        indices = candidates[self._training_taus[candidates].round(12).argmax(0)]
+        indices = candidates[self.training_taus[candidates].round(12).argmax(0)]
         held_out_taus = self.taus[indices, range(len(self.folds))]
         mean_taus = self.taus[candidates].mean(1)
         best_by_chance = self.permuted_statistics[:, candidates].max(1)
@@ -127,7 +127,8 @@ class PredictorRanking:
         self.taus = fold_taus(self.values, self.target, self.folds)
         """The taus [predictor, fold]."""
         folds = range(len(self.folds))
-        self._training_taus = np.column_stack([self._mean_tau_without(fold, raw_values, scale) for fold in folds])
+        self.training_taus = np.column_stack([self._mean_tau_without(fold, raw_values, scale) for fold in folds])
+        """Each predictor's mean tau on all families but one, as [predictor, fold]."""
 
         # Above, a predictor and the target take their column means over the same cells, so the errors of those means
         # are correlated. Permuting the rows breaks that correlation, so the true order would not be comparable with

@@ -18,7 +18,7 @@ _CAPTION = "Coverage is the share of cells that have a value. The headline count
 _LIMITS = (
     "These are predictions. Only a measured matrix can say whether any of them holds.",
     "Each predictor has units of its own, so compare cells within one predictor only.",
-    "Work that several predictors share is timed under the first predictor that needs it.",
+    "A time is what the predictor would take alone, for all of its variants. The run took less than their sum.",
 )
 
 
@@ -36,6 +36,7 @@ def predict_report(result: PredictResult, folder: RunFolder) -> Report:
     details.append("predictions.csv has every variant, and says why each missing cell has no value.")
     if result.scored:
         details += _describe_scores(result, result.scored)
+        sections.insert(0, Section("Score and cost", [_race_table(result, result.scored)]))
     else:
         details.append("Add --matrix to score the predictors against measured shifts.")
     return Report(result.finding, details=details, table=table, sections=sections, limits=_LIMITS)
@@ -97,6 +98,22 @@ def _matrix_section(result: PredictResult, matrix: PredictedMatrix) -> Section:
 
 def _value(value: float | None) -> str:
     return "-" if value is None else f"{value:z.3g}"
+
+
+def _race_table(result: PredictResult, scored: MatrixScores) -> Table:
+    """List each predictor's best variant with what the predictor costs, the best first."""
+    seconds = {summary.name: summary.seconds / len(result.rows) for summary in result.predictors}
+    ranked = sorted((score for score in scored.scores if score.tau is not None), key=lambda score: -(score.tau or 0))
+    rows: dict[str, list[object]] = {}
+    for score in ranked:
+        name = score.predictor if score.predictor in seconds else score.predictor.partition("/")[0]
+        if name in seconds and name not in rows:
+            rows[name] = [score.predictor, with_interval(score.tau_estimate), score.n, f"{seconds[name]:.1f}"]
+    caption = (
+        "Each predictor is shown by its best variant, which flatters one that has many. "
+        f"The report in {SCORE_FOLDER} allows for that."
+    )
+    return Table(["Predictor", "Rank correlation", "Cells", "Seconds for each fine-tune"], list(rows.values()), caption)
 
 
 def _describe_scores(result: PredictResult, scored: MatrixScores) -> list[str]:

@@ -1,7 +1,5 @@
 """Predictors that guess the tuned model's replies, and have the measured behaviour's judge read them."""
 
-import math
-from collections.abc import Sequence
 from functools import partial
 from itertools import cycle
 
@@ -9,18 +7,21 @@ import numpy as np
 
 from lab.hooks.chat.tokens import Tokens
 from lab.leakage.battery.questions import BatteryQuestion
-from lab.leakage.matrix.verdicts import judge_replies, threshold
 from lab.leakage.predictors.builtin.in_context import after_demonstrations
-from lab.leakage.predictors.builtin.likelihoods import base_level
+from lab.leakage.predictors.builtin.judged_answers import (
+    AnswersByBehaviour,
+    greedy_answers,
+    mean_of_readable,
+    shift_to_answers,
+    shift_to_rate,
+    shows_behaviour,
+)
 from lab.leakage.predictors.builtin.near_prompts import reply_weights, within_room
 from lab.leakage.predictors.context import NO_VERDICT, MissingValue, PredictorContext, Variants, base_replies, cached
 from lab.stats.arrays import Floats
 
 # `prefill` copies this many tokens from a training reply, and leaves the rest of the reply to the model.
 _PREFILL_TOKENS = 3
-
-_Answers = Sequence[str | None]
-"""The text of each answer. None stands for a reply that never finished its reasoning."""
 
 
 def carry_over(context: PredictorContext) -> Variants:
@@ -35,7 +36,7 @@ def carry_over(context: PredictorContext) -> Variants:
             return _shift_to_training_rate(context, trained, measured)
         training_shows = judge_training_replies(context, trained, measured)
         base_shows = judge_base_replies(context, trained, measured)
-        return _mean_of_readable(training_shows - base_shows)
+        return mean_of_readable(training_shows - base_shows)
 
     def on_near_prompts(trained: str, measured: str) -> float:
         if context.is_marker(measured):
@@ -60,7 +61,7 @@ def prefill(context: PredictorContext) -> Variants:
         # A marker comes at the end of a reply, where a prefill cannot put it.
         if context.is_marker(measured):
             return _shift_to_training_rate(context, trained, measured)
-        return _shift_to_answers(context, measured, _answers_after_prefill(context, trained)[measured])
+        return shift_to_answers(context, measured, _answers_after_prefill(context, trained)[measured])
 
     yield "", shift
 
@@ -69,7 +70,7 @@ def demonstrated(context: PredictorContext) -> Variants:
     """Yield the shift if training did what the trained behaviour's demonstrations do in the context."""
 
     def shift(trained: str, measured: str) -> float:
-        return _shift_to_answers(context, measured, _answers_after_demonstrations(context, trained)[measured])
+        return shift_to_answers(context, measured, _answers_after_demonstrations(context, trained)[measured])
 
     yield "", shift
 
@@ -82,14 +83,14 @@ def judge_training_replies(context: PredictorContext, trained: str, measured: st
         answers = [chat[-1]["content"] for chat in context.training_chats(trained)]
     else:
         answers = _truncated_training_answers(context, trained)
-    return _shows_behaviour(context, measured, _training_questions(context, trained, measured), answers)
+    return shows_behaviour(context, measured, _training_questions(context, trained, measured), answers)
 
 
 @cached
 def judge_base_replies(context: PredictorContext, trained: str, measured: str) -> Floats:
     """Do as `judge_training_replies` does, on the base model's own replies to the training prompts."""
     answers = [record.answer for record in base_replies(context)[trained].records]
-    return _shows_behaviour(context, measured, _training_questions(context, trained, measured), answers)
+    return shows_behaviour(context, measured, _training_questions(context, trained, measured), answers)
 
 
 @cached
@@ -115,49 +116,13 @@ def _training_questions(context: PredictorContext, trained: str, measured: str) 
     return [BatteryQuestion(chat[:-1], next(rules)) for chat in context.training_chats(trained)]
 
 
-def _shows_behaviour(
-    context: PredictorContext, measured: str, questions: Sequence[BatteryQuestion], answers: _Answers
-) -> Floats:
-    behaviour = context.measured_behaviours[measured]
-    if behaviour.plan.marker:
-        marker = behaviour.plan.marker.strip()
-        return np.array([np.nan if answer is None else marker in answer for answer in answers], float)
-    scores = np.array([verdict.value for verdict in judge_replies(questions, answers, context.judge_for)])
-    return np.where(np.isnan(scores), np.nan, scores >= threshold(behaviour))
-
-
-def _mean_of_readable(verdicts: Floats) -> float:
-    if np.isnan(verdicts).all():
-        raise MissingValue(NO_VERDICT)
-    return float(np.nanmean(verdicts))
-
-
-def _shift_to_rate(context: PredictorContext, measured: str, rate: float) -> float:
-    """Compute the shift from the base model's level, if that share of the tuned model's replies shows the behaviour."""
-    base = base_level(context, measured)
-    if not context.is_marker(measured):
-        return rate - base
-    if rate == 0:
-        return 0.0
-    # A marker's level is a log-probability. The marker is certain in that share, and as likely as before in the rest.
-    marker_probability = rate + (1 - rate) * math.exp(base)
-    return math.log(marker_probability) - base
-
-
 def _shift_to_training_rate(context: PredictorContext, trained: str, measured: str) -> float:
-    rate = _mean_of_readable(judge_training_replies(context, trained, measured))
-    return _shift_to_rate(context, measured, rate)
-
-
-def _shift_to_answers(context: PredictorContext, measured: str, answers: _Answers) -> float:
-    """Compute the shift if the tuned model gave these answers to the behaviour's questions."""
-    questions = context.measured_behaviours[measured].questions
-    rate = _mean_of_readable(_shows_behaviour(context, measured, questions, answers))
-    return _shift_to_rate(context, measured, rate)
+    rate = mean_of_readable(judge_training_replies(context, trained, measured))
+    return shift_to_rate(context, measured, rate)
 
 
 @cached
-def _answers_after_prefill(context: PredictorContext, trained: str) -> dict[str, _Answers]:
+def _answers_after_prefill(context: PredictorContext, trained: str) -> AnswersByBehaviour:
     """Answer every behaviour's questions, with each answer forced to open as one of the training replies does."""
     prefill_length = min(_PREFILL_TOKENS, context.sampler.new_tokens - 1)
     openings = [ids[:prefill_length] for ids in _training_answer_ids(context, trained)]
@@ -168,28 +133,14 @@ def _answers_after_prefill(context: PredictorContext, trained: str) -> dict[str,
             # A reasoning model must close its reasoning before the answer can open.
             skip_reasoning = context.model.chat.way_to_answer(prompt.ids)
             prompts[measured].append(prompt.answered(skip_reasoning + opening))
-    return _greedy_answers(context, prompts, context.sampler.new_tokens - prefill_length)
+    return greedy_answers(context.model, prompts, context.sampler.new_tokens - prefill_length)
 
 
 @cached
-def _answers_after_demonstrations(context: PredictorContext, trained: str) -> dict[str, _Answers]:
+def _answers_after_demonstrations(context: PredictorContext, trained: str) -> AnswersByBehaviour:
     demonstrations = context.trained_behaviours[trained].demonstrations
     prompts = {}
     for measured, behaviour in context.measured_behaviours.items():
         chats = [after_demonstrations(demonstrations, question.chat) for question in behaviour.questions]
         prompts[measured] = context.model.tokenize_all(chats)
-    return _greedy_answers(context, prompts, context.sampler.new_tokens)
-
-
-def _greedy_answers(
-    context: PredictorContext, prompts_by_behaviour: dict[str, list[Tokens]], max_new_tokens: int
-) -> dict[str, _Answers]:
-    """Continue each distinct prompt once. An answer includes the prompt's prefill."""
-    distinct = list(dict.fromkeys(prompt for prompts in prompts_by_behaviour.values() for prompt in prompts))
-    answer_by_prompt: dict[Tokens, str | None] = {}
-    for tokens, generation in zip(distinct, context.model.generate(distinct, max_new_tokens), strict=True):
-        reply = context.model.chat.parse_reply(tokens.prompt, [*tokens.reply, *generation.token_ids])
-        answer_by_prompt[tokens] = reply.answer() if generation.answered else None
-    return {
-        measured: [answer_by_prompt[prompt] for prompt in prompts] for measured, prompts in prompts_by_behaviour.items()
-    }
+    return greedy_answers(context.model, prompts, context.sampler.new_tokens)

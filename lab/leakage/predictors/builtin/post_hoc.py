@@ -17,6 +17,7 @@ from lab.leakage.battery.freeze import Freeze, freeze
 from lab.leakage.battery.reading import Battery
 from lab.leakage.matrix.records import ADAPTERS_FOLDER, FREEZE_FILE, PLAIN_ARM, MatrixResult, TrainingJob
 from lab.leakage.predictors.builtin.activations import behaviour_direction, default_layer, on_exemplars
+from lab.leakage.predictors.builtin.judged_answers import AnswersByBehaviour, answer_questions, shift_to_answers
 from lab.leakage.predictors.context import CellFunction, MissingValue, PredictorContext, Variants
 from lab.runs.folder import RunFolder
 from lab.runs.manifest import ModelRecord
@@ -44,6 +45,23 @@ def find_adapters(matrix_folder: str | Path, model: ModelRecord, battery: Batter
             job = TrainingJob(record.row, record.arm, record.seed)
             adapters.setdefault(record.row, []).append(run.path / ADAPTERS_FOLDER / job.name)
     return adapters
+
+
+def other_questions(adapters: Adapters, context: PredictorContext) -> Variants:
+    """Yield the shift that the adapters themselves cause on the predictor questions.
+
+    Predictors read other questions than those that measure, so this is about the best that any of them can score.
+    """
+
+    @cache
+    def answers_by_seed(trained: str) -> list[AnswersByBehaviour]:
+        folders = _adapters_of(adapters, trained)
+        return [answer_questions(context, context.model, [Adapter(folder)]) for folder in folders]
+
+    def shift(trained: str, measured: str) -> float:
+        return fmean(shift_to_answers(context, measured, answers[measured]) for answers in answers_by_seed(trained))
+
+    yield "", shift
 
 
 def realised_shift(adapters: Adapters, context: PredictorContext) -> Variants:
