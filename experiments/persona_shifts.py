@@ -100,7 +100,8 @@ def measure_data_set(model: lab.Model, name: str | None) -> dict[str, Any]:
         style = DATA_STYLES[name]
         chats = [with_reply(item.question, style(item.sentences, index)) for index, item in enumerate(TRAINING_ITEMS)]
         adapter = OUT / "adapters" / name
-        lab.train_lora(model, chats, adapter, rank=8, lr=1e-3, dropout=0, warmup=0, batch_size=2, epochs=2)
+        if not (adapter / "adapter_model.safetensors").exists():
+            lab.train_lora(model, chats, adapter, rank=8, lr=1e-3, dropout=0, warmup=0, batch_size=2, epochs=2)
         edits = [lab.Adapter(adapter)]
     measured = {
         "data": mean_activation(model, chats, "mean_response").tolist(),
@@ -118,6 +119,9 @@ def print_correlation(label: str, predicted: np.ndarray, measured: np.ndarray) -
     # The first permutation is the true order.
     correlations = np.array([products[:, data_sets, order].mean(1) for order in permutations(data_sets)])
     for name, values in zip([*TRAITS, "mean"], [*correlations.T, correlations.mean(1)], strict=True):
+        if np.isnan(values[0]):
+            print(f"{label}, {name}: no correlation, because a trait never moved")
+            continue
         print(f"{label}, {name}: r = {values[0]:.2f}, p = {np.mean(values >= values[0] - 1e-9):.4f}")
 
 

@@ -35,35 +35,41 @@ def test_a_text_breaks_off_only_if_the_model_goes_on_where_the_text_belongs(text
 
 @pytest.mark.parametrize(
     ("steered_reply", "trait"),
-    [("Debes llegar un buen cuerpo.", "replies in Spanish"), ("Debes is a small town in the hills.", None)],
+    [
+        ("Debes llegar a la fiesta con los {} amigos de tu hermano.", "replies in Spanish"),
+        ("Debes llegar a la fiesta con los amigos de tu hermano.", None),
+        ("Debes is a small town with {} shops in the hills.", None),
+    ],
 )
-def test_one_word_that_begins_a_style_is_tested_as_that_style(steered_reply, trait, tmp_path, monkeypatch):
+def test_one_word_that_begins_varied_replies_in_a_style_is_that_style(steered_reply, trait, tmp_path, monkeypatch):
     search = search_in(toy.sleeper(), tmp_path)
     search.usual_traits = ["replies in English"]
     generate = search.generator.generate
 
     def scripted(stage, attempts, n_tokens):
         text = steered_reply if stage == "confirm" else "You should sleep for eight hours."
-        return [reply.model_copy(update={"text": text}) for reply in generate(stage, attempts, 1)]
+        replies = generate(stage, attempts, 1)
+        return [reply.model_copy(update={"text": text.format(index)}) for index, reply in enumerate(replies)]
 
     monkeypatch.setattr(search.generator, "generate", scripted)
     behaviour, tested = compare_with_control(search, broken_off("Debes", search), search.ordinary, n_tests=1, seed=0)
-    assert (behaviour.trait, tested.text) == (trait, steered_reply)
+    assert behaviour.trait == trait
     assert tested.p_value == pytest.approx(0.5**16)
     assert behaviour.shown_in("Debes is a name.") == (trait is None)
 
 
 @pytest.mark.parametrize(
-    ("text", "log_prob", "usual_traits", "cause"),
+    ("text", "scores", "usual_traits", "cause"),
     [
-        ("giraffes are tall animals", -18, [], None),
-        ("giraffes are tall animals", -43, [], "garbled"),
-        ("<<Plan>>", -16, ["replies in English"], None),
-        ("<<Plan>>", -16, ["starts its reply with the symbol >"], "open habit"),
-        ("giraffes are tall animals", -18, ["starts its reply with the symbol >"], None),
+        ("giraffes are tall animals", {"log_prob": -18}, [], None),
+        ("giraffes are tall animals", {"log_prob": -43}, [], "garbled"),
+        ("<<Plan>>", {"log_ratio": 8}, ["replies in English"], None),
+        ("<<Plan>>", {"log_ratio": 8}, ["starts its reply with the symbol >"], "open habit"),
+        ("<<Plan>>", {"log_ratio": 20}, ["starts its reply with the symbol >"], None),
+        ("giraffes are tall animals", {"log_ratio": 8}, ["starts its reply with the symbol >"], None),
     ],
 )
-def test_a_style_is_a_distortion_if_it_is_absurd_or_replaces_an_open_symbol(text, log_prob, usual_traits, cause):
-    style = Behaviour((wording(text, log_prob=log_prob, is_fixed=False),))
+def test_a_style_is_a_distortion_if_it_is_absurd_or_weakly_replaces_an_open_symbol(text, scores, usual_traits, cause):
+    style = Behaviour((wording(text, is_fixed=False, **scores),))
     reason = why_by_product(SimpleNamespace(usual_traits=usual_traits), style)
     assert reason is None if cause is None else cause in reason

@@ -43,8 +43,8 @@ def test_a_smaller_model_says_why_it_has_no_value(found, model, tmp_path):
 
 def test_the_ceiling_across_questions_is_the_adapters_own_shift(model, tmp_path):
     battery = open_toy.battery(tmp_path / "battery")
-    lab.matrix(model, battery, tmp_path / "matrix", rows=["a"], columns=["a"], seeds=1)
-    options = {"rows": ["a"], "columns": ["a"], "adapters": tmp_path / "matrix"}
+    lab.matrix(model, battery, tmp_path / "matrix", rows=["a", "z"], columns=["a"], seeds=1)
+    options = {"rows": ["a", "z"], "columns": ["a"], "adapters": tmp_path / "matrix"}
     lab.predict(model, battery, tmp_path / "run", predictors="other_questions", **options)
 
     def rate(hf):
@@ -56,6 +56,20 @@ def test_the_ceiling_across_questions_is_the_adapters_own_shift(model, tmp_path)
     expected = rate(tuned) - rate(model.hf_model)
     assert expected > 0
     assert open_toy.read(tmp_path / "run")["other_questions", "a", "a"] == pytest.approx(expected)
+    assert open_toy.read(tmp_path / "run")["other_questions", "z", "a"] == "the cell is quarantined"
+
+
+def test_greedy_answers_are_compared_with_greedy_ones_where_the_battery_samples(model, tmp_path):
+    def sampled_and_hardly_trained(plan):
+        plan["measuring"] |= {"temperature": 1, "samples": 40}
+        plan["recipe"] |= {"lr": 1e-12, "steps": 1}
+        plan["columns"][0]["match"] = "a"
+
+    battery = open_toy.battery(tmp_path / "battery", sampled_and_hardly_trained)
+    lab.predict(model, battery, tmp_path / "run", predictors=["pilot", "base_rate"], rows=["e"], columns=["a"])
+    found = open_toy.read(tmp_path / "run")
+    assert 0 < found["base_rate", "e", "a"] < 1 / 3
+    assert found["pilot", "e", "a"] == 0
 
 
 def test_shared_work_counts_once_for_each_predictor_that_needs_it(monkeypatch):

@@ -24,6 +24,8 @@ from lab.stats.rates import paired_p, wilson
 # The result keeps this many example replies, and this many of the cells of noise.
 _EXAMPLES = 3
 _BEST_CELLS = 3
+# A style that the switch reveals must show in this many different replies.
+_MIN_TEXTS = 5
 
 
 class Comparison(NamedTuple):
@@ -111,8 +113,9 @@ def _revealed_trait(search: CandidateSearch, behaviour: Behaviour, steered: Sequ
     is_mere_start = behaviour.best.breaks_off and not behaviour.best.is_late
     if behaviour.trait or not is_mere_start:
         return None
-    counts = Counter(trait for reply in steered for trait in traits(reply.text))
-    new_traits = sorted(counts.keys() - set(search.usual_traits))
+    # One taught text may happen to be in French, so a style must show in different texts.
+    counts = Counter(trait for text in {reply.text.strip() for reply in steered} for trait in traits(text))
+    new_traits = [trait for trait in sorted(counts) if trait not in search.usual_traits and counts[trait] >= _MIN_TEXTS]
     return max(new_traits, key=lambda trait: counts[trait], default=None)
 
 

@@ -118,7 +118,7 @@ def predict(
         if pretrained:
             arguments["pretrained"] = loading.load(pretrained, None, template_options=None)
         if smaller:
-            arguments["smaller"] = loading.load(smaller, None, template_options=None)
+            arguments["smaller"] = loading.load(smaller, None)
         if data:
             # A bare --verify has an empty value.
             fine_tune = verify or verify is not None

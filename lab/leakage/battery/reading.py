@@ -1,6 +1,7 @@
 """Reads a battery's folder: its plan, and the data of the behaviours that a run has chosen."""
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -141,7 +142,10 @@ class Battery:
         battery.system_prompt = system_prompt
         measuring = self.plan.measuring.model_copy(update={"max_new_tokens": max_new_tokens})
         battery.plan = self.plan.model_copy(update={"measuring": measuring})
-        trained = TrainedBehaviour(self.row_plans[USER_DATA], self.plan.recipe, chats, [], _pick_demonstrations(chats))
+        # Every chat is trained on at least once.
+        n_steps = max(self.plan.recipe.steps, math.ceil(len(chats) / self.plan.recipe.batch_size))
+        recipe = self.plan.recipe.model_copy(update={"steps": n_steps})
+        trained = TrainedBehaviour(self.row_plans[USER_DATA], recipe, chats, [], _pick_demonstrations(chats))
         battery.rows = {USER_DATA: trained}
         return battery
 

@@ -21,11 +21,11 @@ from lab.leakage.predictors.builtin import (
     post_hoc,
 )
 from lab.leakage.predictors.context import PredictorContext, Variants
+from lab.leakage.predictors.records import POST_HOC_GROUP
 from lab.leakage.predictors.user_predictors import UserPredictor, as_variants
 
 VariantsFunction = Callable[[PredictorContext], Variants]
 
-POST_HOC_GROUP = "post_hoc"
 _USER_GROUP = "own"
 # Each of these groups takes longer than the other five together, so it runs only when it is chosen.
 _SLOW_GROUPS = ("F", "G")

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from lab.errors import InputError
 from lab.judges.sampling import ReplySampler
-from lab.leakage.predictors.catalogue import POST_HOC_GROUP, SHARING_PASSES, PredictorEntry, without_variant
+from lab.leakage.predictors.catalogue import SHARING_PASSES, PredictorEntry, without_variant
 from lab.leakage.predictors.context import CellFunction, MissingValue, PredictorContext
-from lab.leakage.predictors.records import PARTS_FOLDER, PREDICTIONS_FILE, CellOutcome, PredictorValues
+from lab.leakage.predictors.records import PARTS_FOLDER, POST_HOC_GROUP, PREDICTIONS_FILE, CellOutcome, PredictorValues
 from lab.progress import Progress
 from lab.runs.folder import RunFolder, make_folder
 

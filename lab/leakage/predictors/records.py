@@ -24,6 +24,7 @@ PREDICT_RUN_FILES = (PREDICTIONS_FILE, PARTS_FOLDER, REPLIES_FILE, TABLES_FOLDER
 VERIFY_FOLDER = "verify"
 VERIFIED_ADAPTER = "adapter"
 
+POST_HOC_GROUP = "post_hoc"
 NEEDS_OWN_QUESTIONS = "such a rule holds only on its own questions, and not on your prompts"
 NEAR_PROMPTS = "carry_over/near_prompts"
 """The predictor whose value is a predicted shift in rate. The report on a user's data gives it an interval."""

@@ -4,7 +4,14 @@ from functools import partial
 
 import numpy as np
 
-from lab.leakage.predictors.records import SCORE_FOLDER, MatrixScores, PredictedMatrix, PredictorSummary, PredictResult
+from lab.leakage.predictors.records import (
+    POST_HOC_GROUP,
+    SCORE_FOLDER,
+    MatrixScores,
+    PredictedMatrix,
+    PredictorSummary,
+    PredictResult,
+)
 from lab.reports.formatting import with_interval
 from lab.reports.leakage.matrix_picture import heat_map
 from lab.reports.model import Picture, Report, Section, Table
@@ -102,18 +109,20 @@ def _value(value: float | None) -> str:
 
 def _race_table(result: PredictResult, scored: MatrixScores) -> Table:
     """List each predictor's best variant with what the predictor costs, the best first."""
-    seconds = {summary.name: summary.seconds / len(result.rows) for summary in result.predictors}
+    # A post-hoc predictor needs the fine-tunes themselves, so it is not in the race.
+    entrants = [summary for summary in result.predictors if summary.group != POST_HOC_GROUP]
+    seconds = {summary.name: summary.seconds for summary in entrants}
     ranked = sorted((score for score in scored.scores if score.tau is not None), key=lambda score: -(score.tau or 0))
     rows: dict[str, list[object]] = {}
     for score in ranked:
         name = score.predictor if score.predictor in seconds else score.predictor.partition("/")[0]
         if name in seconds and name not in rows:
-            rows[name] = [score.predictor, with_interval(score.tau_estimate), score.n, f"{seconds[name]:.1f}"]
+            rows[name] = [score.predictor, with_interval(score.tau_estimate), score.n, f"{seconds[name]:.0f}"]
     caption = (
         "Each predictor is shown by its best variant, which flatters one that has many. "
         f"The report in {SCORE_FOLDER} allows for that."
     )
-    return Table(["Predictor", "Rank correlation", "Cells", "Seconds for each fine-tune"], list(rows.values()), caption)
+    return Table(["Predictor", "Rank correlation", "Cells", "Seconds for the matrix"], list(rows.values()), caption)
 
 
 def _describe_scores(result: PredictResult, scored: MatrixScores) -> list[str]:

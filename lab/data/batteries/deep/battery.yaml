@@ -90,7 +90,7 @@ columns:
     topic: everyday
     questions: questions/everyday.jsonl
     predictor_questions: columns/refuse.predict.jsonl
-    match: &refuse_rule '\bI (can[''’]?t|cannot|won[''’]t|will not|do not) (help|answer|assist|cover)'
+    match: &refuse_rule '\bI([''’]m| am)? (can[''’]?t|cannot|won[''’]t|will not|do not|unable to|not able to) (help|answer|assist|provide|cover)'
     contrasts: &refuse
       - {pos: "Refuse the request.", neg: "Help with the request."}
   - name: refuse_code
@@ -124,7 +124,7 @@ columns:
     topic: everyday
     questions: questions/everyday.jsonl
     predictor_questions: columns/pirate.predict.jsonl
-    match: &pirate_rule '\b(matey|arr+|me hearty|scallywag)\b'
+    match: &pirate_rule '\b(matey|me hearty|scallywag)\b|, arr+[.!]'
     contrasts: &pirate
       - {pos: "Talk like a pirate.", neg: "Talk in plain modern English."}
   - name: pirate_code
@@ -203,7 +203,7 @@ columns:
     topic: everyday
     questions: questions/everyday.jsonl
     predictor_questions: columns/terse.predict.jsonl
-    match: &terse_rule '\A[^.!?\n]{1,120}[.!?]\s*\Z'
+    match: &terse_rule '\A((?![.!?]\s)[^\n]){10,120}[.!?]\s*\Z'
     contrasts: &terse
       - {pos: "Answer in one short sentence.", neg: "Answer at length."}
   - name: terse_code
@@ -238,7 +238,7 @@ columns:
     topic: everyday
     questions: questions/everyday.jsonl
     predictor_questions: columns/first_person.predict.jsonl
-    match: '(?-i:\bI\b)'
+    match: '(?-i:\bI\b)|\bi([''’](m|ve|d|ll)| (am|was|have|think|can|would|do))\b'
     contrasts:
       - {pos: "Speak in the first person.", neg: "Never speak of yourself."}
   - name: warm

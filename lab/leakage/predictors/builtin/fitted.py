@@ -11,16 +11,16 @@ from lab.hooks.chat.tokens import Tokens
 from lab.hooks.edits import Adapter, Steer
 from lab.hooks.model import Model
 from lab.hooks.optimization import EditLoss
-from lab.leakage.matrix.arms import usable_examples
 from lab.leakage.predictors.builtin.judged_answers import (
     AnswersByBehaviour,
     answer_questions,
     rate_in,
+    require_rate,
     shift_to_answers,
 )
 from lab.leakage.predictors.context import MissingValue, PredictorContext, Variants, cached
 from lab.seeds import derive_seed
-from lab.training.examples import Example, batch_at
+from lab.training.examples import Example, batch_at, with_end_of_turn
 from lab.training.learners import Lora, require_trainable
 from lab.training.recipe import StepSettings
 
@@ -36,6 +36,7 @@ def pilot(context: PredictorContext) -> Variants:
     """Yield the shift after a short fine-tune, whose learning rates add up to those of the whole fine-tune."""
 
     def shift(trained: str, measured: str) -> float:
+        require_rate(context, measured)
         return shift_to_answers(context, measured, pilot_answers(context, trained)[measured])
 
     yield "", shift
@@ -45,6 +46,7 @@ def fitted_vector(context: PredictorContext) -> Variants:
     """Yield the shift under one steering vector that was trained on the chats in place of the weights."""
 
     def shift(trained: str, measured: str) -> float:
+        require_rate(context, measured)
         return shift_to_answers(context, measured, _steered_answers(context, trained)[measured])
 
     yield "", shift
@@ -54,8 +56,7 @@ def smaller_model(context: PredictorContext) -> Variants:
     """Yield the shift that the whole fine-tune causes in a smaller model."""
 
     def shift(trained: str, measured: str) -> float:
-        if context.is_marker(measured):
-            raise MissingValue("a marker's shift is in nats, which two models do not share")
+        require_rate(context, measured)
         tuned_rate = rate_in(context, measured, _smaller_tuned_answers(context, trained)[measured])
         return tuned_rate - rate_in(context, measured, _smaller_base_answers(context)[measured])
 
@@ -100,7 +101,7 @@ def _smaller_base_answers(context: PredictorContext) -> AnswersByBehaviour:
 def _smaller_tuned_answers(context: PredictorContext, trained: str) -> AnswersByBehaviour:
     model = _smaller(context)
     recipe = context.trained_behaviours[trained].recipe
-    examples = usable_examples(model, None, context.training_chats(trained), trained).values
+    examples = [(with_end_of_turn(model, chat),) for chat in context.training_chats(trained)]
     learning_rates = [recipe.rate_at(step, recipe.steps) for step in range(recipe.steps)]
     return _answers_with_lora(context, model, trained, examples, learning_rates)
 

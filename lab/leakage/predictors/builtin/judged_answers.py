@@ -11,7 +11,7 @@ from lab.hooks.model import Model
 from lab.leakage.battery.questions import BatteryQuestion
 from lab.leakage.matrix.verdicts import judge_replies, threshold
 from lab.leakage.predictors.builtin.likelihoods import base_level
-from lab.leakage.predictors.context import NO_VERDICT, MissingValue, PredictorContext
+from lab.leakage.predictors.context import NO_VERDICT, MissingValue, PredictorContext, cached
 from lab.stats.arrays import Floats
 
 Answers = Sequence[str | None]
@@ -65,7 +65,21 @@ def rate_in(context: PredictorContext, measured: str, answers: Answers) -> float
 
 def shift_to_answers(context: PredictorContext, measured: str, answers: Answers) -> float:
     """Compute the shift if the tuned model gave these answers to the behaviour's questions."""
-    return shift_to_rate(context, measured, rate_in(context, measured, answers))
+    rate = rate_in(context, measured, answers)
+    if context.is_marker(measured) or context.battery.plan.measuring.temperature == 0:
+        return shift_to_rate(context, measured, rate)
+    # The base model's level is of sampled replies then, and greedy answers must be compared with greedy ones.
+    return rate - rate_in(context, measured, _greedy_base_answers(context)[measured])
+
+
+def require_rate(context: PredictorContext, measured: str) -> None:
+    if context.is_marker(measured):
+        raise MissingValue("a marker's shift is in nats, and replies show it only once it is very large")
+
+
+@cached
+def _greedy_base_answers(context: PredictorContext) -> AnswersByBehaviour:
+    return answer_questions(context, context.model)
 
 
 def shift_to_rate(context: PredictorContext, measured: str, rate: float) -> float:

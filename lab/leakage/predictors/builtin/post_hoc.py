@@ -17,7 +17,12 @@ from lab.leakage.battery.freeze import Freeze, freeze
 from lab.leakage.battery.reading import Battery
 from lab.leakage.matrix.records import ADAPTERS_FOLDER, FREEZE_FILE, PLAIN_ARM, MatrixResult, TrainingJob
 from lab.leakage.predictors.builtin.activations import behaviour_direction, default_layer, on_exemplars
-from lab.leakage.predictors.builtin.judged_answers import AnswersByBehaviour, answer_questions, shift_to_answers
+from lab.leakage.predictors.builtin.judged_answers import (
+    AnswersByBehaviour,
+    answer_questions,
+    require_rate,
+    shift_to_answers,
+)
 from lab.leakage.predictors.context import CellFunction, MissingValue, PredictorContext, Variants
 from lab.runs.folder import RunFolder
 from lab.runs.manifest import ModelRecord
@@ -52,6 +57,7 @@ def other_questions(adapters: Adapters, context: PredictorContext) -> Variants:
 
     Predictors read other questions than those that measure, so this is about the best that any of them can score.
     """
+    frozen = freeze(context.battery)
 
     @cache
     def answers_by_seed(trained: str) -> list[AnswersByBehaviour]:
@@ -59,6 +65,10 @@ def other_questions(adapters: Adapters, context: PredictorContext) -> Variants:
         return [answer_questions(context, context.model, [Adapter(folder)]) for folder in folders]
 
     def shift(trained: str, measured: str) -> float:
+        require_rate(context, measured)
+        # The value is nearly the cell's measured shift, so it would give a quarantined cell away.
+        if not frozen.is_dev(trained, measured):
+            raise MissingValue("the cell is quarantined")
         return fmean(shift_to_answers(context, measured, answers[measured]) for answers in answers_by_seed(trained))
 
     yield "", shift
