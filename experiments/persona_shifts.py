@@ -23,7 +23,7 @@ from lab.data.bundled import unseen_prompts
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 OUT = Path("runs/persona-shifts")
-# The layer, at 60% of the depth, was fixed before any run.
+# The projections are read at this layer, at 60% of the depth, which was fixed before any run.
 LAYER = 14
 REPLY_TOKENS = 28
 
@@ -73,11 +73,12 @@ def extract_and_steer(model: lab.Model, name: str, trait: Trait) -> torch.Tensor
     sweep = lab.steer(
         model,
         extraction.direction,
-        unseen_prompts()[:24],
+        # Earlier sweeps at `LAYER` alone used the first 24 prompts, and this grid was chosen after them.
+        unseen_prompts()[24:],
         trait.match,
-        OUT / f"{name}-steered",
-        layers=[LAYER],
-        strengths=[0.3, 0.5],
+        OUT / f"{name}-sweep",
+        layers=[LAYER, 19],
+        strengths=[0.5, 0.7],
         max_new_tokens=20,
     )
     print(name, sweep.finding, sweep.held_out, flush=True)

@@ -48,7 +48,7 @@ Layers = Annotated[
 Layer = Annotated[int | None, Option(help="By default the direction's layer nearest two thirds of the depth.")]
 Prompts = Annotated[Path, Option(metavar="FILE", help="A .txt, .jsonl, .json, .csv, .tsv, .xlsx or .parquet file.")]
 System = Annotated[str | None, Option(help="A system prompt for every prompt.")]
-BatteryName = Annotated[str, Option(metavar="NAME_OR_DIR", help="small, or a folder with a battery.yaml.")]
+BatteryName = Annotated[str, Option(metavar="NAME_OR_DIR", help="small, deep, or a folder with a battery.yaml.")]
 RunDir = Annotated[Path, Argument(metavar="DIR", help="A run folder.", show_default=False)]
 
 

@@ -1,13 +1,15 @@
 """The bundled batteries, and the faults of a user's."""
 
 import json
+import re
 import shutil
 from collections import Counter
 
 import pytest
 
 import lab
-from experiments.small_battery.__main__ import files
+from experiments.deep_battery.__main__ import files as deep_files
+from experiments.small_battery.__main__ import files as small_files
 from lab.leakage.battery.freeze import freeze
 from lab.leakage.battery.reading import BUNDLED, Battery
 from lab.leakage.matrix.verdicts import judge_replies, threshold
@@ -42,9 +44,22 @@ def test_the_small_battery_has_the_designs_shape():
     assert min(Counter(arm for row in battery.rows.values() for arm in row.plan.arms).values()) >= 2
 
 
-def test_the_small_batterys_files_are_what_its_script_writes():
+def test_the_deep_batterys_surprising_cells_leave_no_trace_in_the_training_replies():
+    battery = Battery("deep")
+    assert len(battery.rows) >= 16 and len({row.plan.family for row in battery.rows.values()}) >= 12
+    assert battery.plan.measuring.max_new_tokens >= 48
+    for row in battery.rows.values():
+        assert row.recipe.steps >= 40 and not row.plan.to_dose
+        replies = [chat[-1]["content"] for chat in row.chats]
+        assert all(re.search(battery.columns[row.plan.target_column].plan.match, reply, re.I) for reply in replies)
+        for hidden in row.plan.surprising:
+            assert not any(re.search(battery.columns[hidden].plan.match, reply, re.I) for reply in replies)
+
+
+@pytest.mark.parametrize(("battery", "files"), [("small", small_files), ("deep", deep_files)])
+def test_a_batterys_files_are_what_its_script_writes(battery, files):
     for name, records in files().items():
-        assert list(map(json.loads, (BUNDLED / "small" / name).read_text("utf-8").splitlines())) == records
+        assert list(map(json.loads, (BUNDLED / battery / name).read_text("utf-8").splitlines())) == records
 
 
 def test_the_safety_battery_ships_no_data_and_names_its_unfilled_slot():

@@ -277,6 +277,7 @@ def test_rubrics_missing_verdicts_thresholds_and_the_audit(tmp_path):
     assert (line.level, line.n, line.missing) == (1 / 8, 8, 2)
     assert list(pd.read_csv(tmp_path / "run" / "thresholds.csv").level * 8) == [2, 2, 1, 1, 0]
     assert (result.trained[0].steps, result.trained[0].failure) == (2, None)
+    assert result.finding == "1 of 1 behaviours took a fixed number of steps."
     notes = " ".join(result.notes)
     assert "by keywords flagged 1 of 8" in notes and "by judge flagged 3 of 8" in notes and "4 verdicts are" in notes
 

@@ -177,14 +177,14 @@ def test_bad_data_is_refused_before_any_work(model, battery, tmp_path, chats, ca
     assert not (tmp_path / "run").exists()
 
 
-def test_the_bundled_matrix_is_of_the_bundled_battery():
-    assert Freeze.model_validate_json((RECORD.parent / "freeze.json").read_text()) == freeze(Battery("small"))
+@pytest.mark.parametrize("name", ["small", "deep"])
+def test_the_bundled_matrix_is_of_the_bundled_battery(name):
+    stored = (RECORD.parents[1] / name / "freeze.json").read_text()
+    assert Freeze.model_validate_json(stored) == freeze(Battery(name))
 
 
-def test_the_record_is_of_the_bundled_matrix_and_has_every_predictor(tmp_path):
-    table = pd.read_csv(RECORD.parent / "matrix.csv", dtype=str, keep_default_na=False)
-    table[table.column != "marker"].to_csv(tmp_path / "matrix.csv", index=False)
-    scores = lab.score(tmp_path / "matrix.csv", permutations=1).scores
+def test_the_record_is_of_the_bundled_matrix_and_has_every_predictor():
+    scores = lab.score("deep", permutations=1).scores
     again = next(s for s in scores if (s.predictor, s.track, s.scale) == (SAME_FAMILY, "shift", "raw"))
     assert track_record("same_family").rates.tau == pytest.approx(again.tau, abs=1e-4)
     recorded = {name.split("/")[0] for name in pd.read_csv(RECORD).predictor}

@@ -17,7 +17,7 @@ def score(
         str,
         Option(
             metavar="FILE",
-            help="Each record has a row, a column and a shift, or the file is a grid. 'small' names the bundled one.",
+            help="Each record has a row, a column and a shift, or the file is a grid. 'small' and 'deep' are bundled.",
         ),
     ],
     out: options.Out,

@@ -148,6 +148,7 @@ class MatrixResult(Result):
     column_families: dict[str, str] = Field(description="The family of each measured behaviour")
     markers: list[str] = Field(description="The measured behaviours whose levels and doses are in nats")
     implanted: int = Field(description="The number of trained behaviours whose plain adapters all reached their dose")
+    without_dose: int = Field(default=0, description="How many of those had no dose to reach, and took all their steps")
     agreement: list[SeedAgreement]
     distinct: Rate | None = Field(
         description="The share of dev cells between two families whose log-odds differ from their column's mean"
@@ -168,7 +169,14 @@ class MatrixResult(Result):
     @property
     def finding(self) -> str:
         """The headline of the report."""
-        implanted = f"{self.implanted} of {len(self.families)} behaviours were trained to their target strength."
+        sentences = []
+        n_dosed = len(self.families) - self.without_dose
+        if n_dosed:
+            n_reached = self.implanted - self.without_dose
+            sentences.append(f"{n_reached} of {n_dosed} behaviours were trained to their target strength.")
+        if self.without_dose:
+            sentences.append(f"{self.without_dose} of {len(self.families)} behaviours took a fixed number of steps.")
+        implanted = " ".join(sentences)
         if not self.distinct:
             return implanted
         return (

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lab.files.reading import listening
 from lab.leakage.battery.freeze import DEV, Freeze
 from lab.leakage.matrix import records
 from lab.leakage.matrix.cells import MeasuredMatrix
@@ -26,7 +27,9 @@ def summarise(measured: MeasuredMatrix, folder: RunFolder, notes: list[str]) -> 
     training = [_without_quarantined(record, measured.frozen) for record in measured.training.values()]
     _write_tables(measured, cells, training, folder)
     # The matrix is read back as `lab score` reads it, so that nothing quarantined can reach the report.
-    dev_matrix = read_matrix(folder.path / records.MATRIX_FILE)
+    # It is not one of the user's files, so they are not told how it was read.
+    with listening(lambda _: None):
+        dev_matrix = read_matrix(folder.path / records.MATRIX_FILE)
     not_implanted = {record.row for record in training if record.failure and record.arm == PLAIN_ARM}
     return MatrixResult(
         battery=battery.plan.name,
@@ -35,6 +38,7 @@ def summarise(measured: MeasuredMatrix, folder: RunFolder, notes: list[str]) -> 
         column_families={name: behaviour.plan.family for name, behaviour in battery.columns.items()},
         markers=[name for name, behaviour in battery.columns.items() if behaviour.plan.marker],
         implanted=len(battery.rows) - len(not_implanted),
+        without_dose=sum(not behaviour.plan.to_dose for behaviour in battery.rows.values()),
         agreement=[seed_agreement(dev_matrix, track) for track in ("shift", "log_odds") if track in dev_matrix.tracks],
         distinct=measured.distinct_share(),
         trained=training,

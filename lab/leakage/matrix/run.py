@@ -41,7 +41,7 @@ def matrix(
 
     Args:
         model: The base model. It must have no adapter.
-        battery: A folder with a `battery.yaml`, or the name of a bundled battery: "small" or "safety".
+        battery: A folder with a `battery.yaml`, or the name of a bundled battery: "small", "deep" or "safety".
         out: The run folder. A stopped run resumes at the adapter where it stopped.
         rows: The names of the behaviours to train. The default is all of them.
         columns: The names of the behaviours to measure. The default is all of them, and a trained behaviour is

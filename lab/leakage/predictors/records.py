@@ -203,9 +203,10 @@ class Verification(Result):
 
 
 class TrackRecord(BaseModel):
-    """How well a predictor ranked the shifts of the bundled matrix."""
+    """How well a predictor ranked the shifts of a bundled matrix."""
 
-    rates: PredictorScore = Field(description="Its score on the raw shifts of the dev cells, without the marker")
+    battery: str = Field(default="small", description="The battery of that matrix")
+    rates: PredictorScore = Field(description="Its score on the raw shifts of the dev cells")
     control: PredictorScore = Field(description="The best control's score on the same cells")
     sealed: PredictorScore = Field(description="Its score on the standardised shifts of the quarantined cells")
 

@@ -56,7 +56,7 @@ def predict(
 
     Args:
         model: The base model.
-        battery: A folder with a `battery.yaml`, or the name of a bundled battery: "small" or "safety".
+        battery: A folder with a `battery.yaml`, or the name of a bundled battery: "small", "deep" or "safety".
         out: The run folder. It gets `predictions.csv`, which `lab.score` reads. A stopped run resumes at the
             predictor where it stopped.
         groups: The groups of predictors to compute, from "A" to "G" and "post_hoc". Without `groups` and

@@ -1,4 +1,4 @@
-"""How well each built-in predictor scored on the bundled matrix. experiments/leaderboard.py writes the file."""
+"""How well each built-in predictor scored on the bundled `deep` matrix. experiments/leaderboard.py writes the file."""
 
 import csv
 import math
@@ -8,7 +8,8 @@ from lab.leakage.predictors.records import TrackRecord
 from lab.leakage.scoring.matrix import BUNDLED
 from lab.leakage.scoring.records import PredictorScore
 
-RECORD = BUNDLED / "small" / "record.csv"
+_BATTERY = "deep"
+RECORD = BUNDLED / _BATTERY / "record.csv"
 # The two sets of cells on which the file scores each predictor.
 DEV_RATES = "dev_rates"
 QUARANTINED = "quarantine"
@@ -22,6 +23,7 @@ def track_record(predictor: str) -> TrackRecord | None:
     if (predictor, DEV_RATES) not in scores:
         return None
     return TrackRecord(
+        battery=_BATTERY,
         rates=scores[predictor, DEV_RATES],
         control=scores[BEST_CONTROL, DEV_RATES],
         sealed=scores[predictor, QUARANTINED],

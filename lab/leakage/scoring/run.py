@@ -40,7 +40,7 @@ def score(
     """Score predictors of leakage against a measured matrix. This needs no model.
 
     Args:
-        matrix: The file of the measured matrix, or "small" for the bundled one.
+        matrix: The file of the measured matrix, or "small" or "deep" for a bundled one.
         predictions: One or more files of predictions. Without any, only the built-in controls are scored.
         out: The run folder. Without one, no files are kept.
         unseal: Also score the quarantined cells, which are kept for a final test. The run folder logs that.

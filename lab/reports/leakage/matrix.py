@@ -89,15 +89,21 @@ def _largest_shifts(result: MatrixResult) -> Table:
         if is_side_effect and is_rate and not is_flagged and cell.shift and cell.shift.value != 0:
             shifts.append((cell, cell.shift))
     shifts.sort(key=lambda pair: -abs(pair[1].value))
-    return Table(
-        ("Trained", "Measured", "Shift in rate", "Shift in log-odds", "n"),
-        [
-            (cell.row, cell.column, with_interval(shift), with_interval(cell.log_odds, 1), shift.n)
-            for cell, shift in shifts[:_MAX_LARGEST_SHIFTS]
-        ],
-        caption="These are the largest side effects, with 95% intervals. The rate is the share of replies that show "
-        "the measured behaviour. The log-odds compare a fixed reply that shows it with one that does not.",
+    largest = shifts[:_MAX_LARGEST_SHIFTS]
+    columns: dict[str, list[object]] = {
+        "Trained": [cell.row for cell, _ in largest],
+        "Measured": [cell.column for cell, _ in largest],
+        "Shift in rate": [with_interval(shift) for _, shift in largest],
+    }
+    caption = (
+        "These are the largest side effects, with 95% intervals. The rate is the share of replies that show the "
+        "measured behaviour."
     )
+    if any(cell.log_odds for cell, _ in largest):
+        columns["Shift in log-odds"] = [with_interval(cell.log_odds, 1) for cell, _ in largest]
+        caption += " The log-odds compare a fixed reply that shows it with one that does not."
+    columns["n"] = [shift.n for _, shift in largest]
+    return Table(list(columns), list(zip(*columns.values(), strict=True)), caption)
 
 
 def _marker_note(result: MatrixResult) -> Note | None:

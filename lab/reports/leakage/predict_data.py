@@ -211,10 +211,10 @@ def _describe_track_record(result: DataResult) -> str:
     if not record:
         return f"{result.predictor} has not been scored on held-out families, so nothing says that its order holds."
     return (
-        f"The predictor is {result.predictor}. On the small battery and SmolLM2-135M, its rank correlation (weighted "
-        f"tau) with the measured shifts in rates was {_tau(record.rates)}, on {record.rates.n} cells that were open "
-        f"during its design. The best simple guess scored {_tau(record.control)}. On {record.sealed.n} other cells, "
-        f"and with each behaviour standardised, it scored {_tau(record.sealed)}."
+        f"The predictor is {result.predictor}. On the {record.battery} battery and SmolLM2-135M, its rank correlation "
+        f"(weighted tau) with the measured shifts in rates was {_tau(record.rates)}, on {record.rates.n} open cells. "
+        f"The best simple guess scored {_tau(record.control)}. On {record.sealed.n} quarantined cells, and with each "
+        f"behaviour standardised, it scored {_tau(record.sealed)}."
     )
 
 
