@@ -42,7 +42,8 @@ def files_opened(work):
 
 def test_the_predictive_track_reads_no_matrix_no_adapter_and_no_measuring_question(model, measured, tmp_path):
     def is_measured(path):
-        return str(measured / "matrix") in path or "matrices" in path
+        # The record has only the predictors' scores, by which the report picks those that it draws.
+        return str(measured / "matrix") in path or ("matrices" in path and not path.endswith("record.csv"))
 
     blind = files_opened(lambda: lab.predict(model, measured / "battery", tmp_path / "blind", **SUBSET))
     assert any("battery.yaml" in path for path in blind) and not any(map(is_measured, blind))
