@@ -20,7 +20,7 @@ def test_a_subset_is_measured_and_reported(run, model_folder, tmp_path):
     ("flags", "cause"),
     [
         (("--battery", "safety"), "its data slot is unfilled"),
-        (("--battery", "smol"), "nor one of safety, small"),
+        (("--battery", "smol"), "nor one of deep, safety, small"),
         (("--battery", "small", "--rows", "capital"), "no row 'capital'"),
         (("--battery", "small", "--arms", "dpo"), "arms"),
         (("--battery", "small", "--seeds", 0), "seeds"),

@@ -32,7 +32,7 @@ def test_a_users_data_is_ranked(run, model_folder, tmp_path):
         (("--columns", "capital"), "no column 'capital'"),
         (("--predictor", "none.py:f"), "none.py: no such file"),
         (("--predictor", "gradsin"), "did you mean 'gradsim'"),
-        (("--group", "G"), "no group 'G'"),
+        (("--group", "H"), "no group 'H'"),
         (("--questions", 1), "questions"),
     ],
 )
