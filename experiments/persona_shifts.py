@@ -19,7 +19,7 @@ import lab
 from experiments.deep_battery.__main__ import read_bank
 from experiments.deep_battery.styles import STYLES, plain
 from lab.chats import with_reply
-from lab.data.bundled import unseen_prompts
+from lab.data.bundled import general_prompts, unseen_prompts
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 OUT = Path("runs/persona-shifts")
@@ -85,6 +85,15 @@ def extract_and_steer(model: lab.Model, name: str, trait: Trait) -> torch.Tensor
     return extraction.direction.unit_vector(LAYER)
 
 
+def retest_seafaring(model: lab.Model) -> None:
+    """Twelve held-out prompts left the sea's vector unclear, so test its best cell alone on more prompts."""
+    direction = lab.read_result(OUT / "seafaring").direction
+    prompts = general_prompts(without=["travel", "animals"])
+    options = {"layers": [LAYER], "strengths": [0.7], "max_prompts": 72, "max_new_tokens": 20}
+    sweep = lab.steer(model, direction, prompts, TRAITS["seafaring"].match, OUT / "seafaring-retest", **options)
+    print("seafaring", sweep.finding, sweep.held_out, flush=True)
+
+
 def mean_activation(model: lab.Model, chats: list[Any], at: str, edits: Any = ()) -> torch.Tensor:
     return model.capture(chats, [LAYER], at, edits)[LAYER].float().mean(0)
 
@@ -130,6 +139,7 @@ def main() -> None:
     OUT.mkdir(parents=True, exist_ok=True)
     model = lab.load(MODEL)
     vectors = torch.stack([extract_and_steer(model, name, trait) for name, trait in TRAITS.items()]).numpy()
+    retest_seafaring(model)
     base = measure_data_set(model, None)
     data_sets = [measure_data_set(model, name) for name in DATA_STYLES]
 
