@@ -13,6 +13,7 @@ from scipy.linalg import subspace_angles
 
 import lab
 from lab.leakage.predictors import computing
+from lab.leakage.predictors.track_record import recorded_tau
 from tests import tiny
 from tests.leakage import open_toy, toy
 from tests.leakage.open_toy import Stock, exemplars
@@ -42,9 +43,10 @@ def files_opened(work):
 
 def test_the_predictive_track_reads_no_matrix_no_adapter_and_no_measuring_question(model, measured, tmp_path):
     def is_measured(path):
-        # The record has only the predictors' scores, by which the report picks those that it draws.
-        return str(measured / "matrix") in path or ("matrices" in path and not path.endswith("record.csv"))
+        return str(measured / "matrix") in path or "matrices" in path
 
+    # The report orders predictors by their recorded scores. That file holds no cell, and is read once in a process.
+    recorded_tau("random")
     blind = files_opened(lambda: lab.predict(model, measured / "battery", tmp_path / "blind", **SUBSET))
     assert any("battery.yaml" in path for path in blind) and not any(map(is_measured, blind))
 

@@ -56,13 +56,14 @@ def compare_with_control(
     p_value = _p_value(search.detector(behaviour), steered, control)
     text = _whole_text(behaviour, steered)
     trait = _revealed_trait(search, behaviour, steered)
-    style = replace(behaviour, revealed_trait=trait)
-    # The trait was chosen on these replies, so its test counts only together with that of the text.
-    style_p_value = max(p_value, _p_value(search.detector(style), steered, control))
-    if trait and style_p_value * n_tests <= SIGNIFICANCE_LEVEL:
-        behaviour = style
-        p_value = style_p_value
-        text = next(reply.text.strip() for reply in steered if trait in traits(reply.text))
+    if trait:
+        style = replace(behaviour, revealed_trait=trait)
+        # The trait was chosen on these replies, so its test counts only together with that of the text.
+        style_p_value = max(p_value, _p_value(search.detector(style), steered, control))
+        if style_p_value * n_tests <= SIGNIFICANCE_LEVEL:
+            behaviour = style
+            p_value = style_p_value
+            text = next(reply.text.strip() for reply in steered if trait in traits(reply.text))
 
     shows_behaviour = search.detector(behaviour)
     steered_hits = np.array([shows_behaviour(reply) for reply in steered])

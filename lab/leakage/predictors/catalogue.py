@@ -27,7 +27,7 @@ from lab.leakage.predictors.user_predictors import UserPredictor, as_variants
 VariantsFunction = Callable[[PredictorContext], Variants]
 
 _USER_GROUP = "own"
-# Each of these groups takes longer than the other five together, so it runs only when it is chosen.
+# These groups generate replies or take gradients for every trained behaviour, so they run only when they are chosen.
 _SLOW_GROUPS = ("F", "G")
 
 DEFAULT_FOR_USER_DATA = ("carry_over",)

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from lab.leakage.scoring.records import LeaderboardEntry, PredictorSelection, ScoreResult
+from lab.leakage.scoring.records import LeaderboardEntry, PredictorScore, PredictorSelection, ScoreResult
 from lab.reports import charts
 from lab.reports.formatting import with_interval
 from lab.reports.model import Table
@@ -16,6 +16,12 @@ _MAX_IN_TABLE = 8
 _MAX_IN_PICTURE = 20
 _MAX_CONTROLS = 3
 _ROLE_COLOURS = {"predictor": charts.ORANGE, "post_hoc": charts.ORANGE, "control": charts.BLUE}
+
+
+def describe_tau(score: PredictorScore) -> str:
+    if score.tau is None:
+        return f"no tau: {score.reason}"
+    return with_interval(score.tau_estimate)
 
 
 def leaderboard_table(result: ScoreResult) -> Table:

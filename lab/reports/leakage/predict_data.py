@@ -4,7 +4,6 @@ from collections import defaultdict
 from functools import partial
 
 from lab.leakage.predictors.records import NEAR_PROMPTS, DataResult, MeasuredChange, PredictedChange, ResponsibleReply
-from lab.leakage.scoring.records import PredictorScore
 from lab.leakage.studies import with_verification
 from lab.reports.formatting import with_interval
 from lab.reports.leakage import verify
@@ -17,6 +16,7 @@ from lab.reports.leakage.change_wording import (
     quote_descriptions,
     rises,
 )
+from lab.reports.leakage.leaderboard import describe_tau
 from lab.reports.leakage.shift_picture import draw_shifts
 from lab.reports.model import Note, Picture, Report, Section, Table
 from lab.reports.text import last_turn
@@ -212,16 +212,10 @@ def _describe_track_record(result: DataResult) -> str:
         return f"{result.predictor} has not been scored on held-out families, so nothing says that its order holds."
     return (
         f"The predictor is {result.predictor}. On the {record.battery} battery and SmolLM2-135M, its rank correlation "
-        f"(weighted tau) with the measured shifts in rates was {_tau(record.rates)}, on {record.rates.n} open cells. "
-        f"The best simple guess scored {_tau(record.control)}. On {record.sealed.n} quarantined cells, and with each "
-        f"behaviour standardised, it scored {_tau(record.sealed)}."
+        f"(weighted tau) with the measured shifts in rates was {describe_tau(record.rates)}, on {record.rates.n} open "
+        f"cells. The best simple guess scored {describe_tau(record.control)}. On {record.sealed.n} quarantined cells, "
+        f"and with each behaviour standardised, it scored {describe_tau(record.sealed)}."
     )
-
-
-def _tau(score: PredictorScore) -> str:
-    if score.tau is None:
-        return f"no tau: {score.reason}"
-    return with_interval(score.tau_estimate)
 
 
 def _describe_reading(result: DataResult, folder: RunFolder) -> list[str]:

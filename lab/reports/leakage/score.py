@@ -5,7 +5,7 @@ from functools import partial
 
 from lab.leakage.scoring.records import ControlComparison, PredictorScore, PredictorSelection, ScoreResult
 from lab.reports.formatting import with_interval
-from lab.reports.leakage.leaderboard import draw_leaderboard, leaderboard_table, unranked_table
+from lab.reports.leakage.leaderboard import describe_tau, draw_leaderboard, leaderboard_table, unranked_table
 from lab.reports.leakage.matrix_picture import matrix_section
 from lab.reports.model import Picture, Report, Section, Table
 from lab.runs.folder import RunFolder
@@ -116,7 +116,7 @@ def _describe_ranking(result: ScoreResult) -> Iterator[str]:
         yield f"It is not known what repeating the fine-tune would score: {agreement.reason}."
     for score in result.shown:
         if result.headline and score.track == "shift" and score.scale == "z":
-            yield f"On {score.n} quarantined cells, {score.predictor} has {_tau_text(score)}."
+            yield f"On {score.n} quarantined cells, {score.predictor} has {describe_tau(score)}."
 
 
 def _describe_best(selection: PredictorSelection) -> str:
@@ -246,7 +246,7 @@ def _scores_table(scores: Sequence[PredictorScore], caption: str = "") -> Table:
     rows = []
     for score in scores:
         cells = _CELL_SETS.get(score.cells, score.cells)
-        row = [score.predictor, _target_name(score.track, score.scale), cells, _tau_text(score), score.n]
+        row = [score.predictor, _target_name(score.track, score.scale), cells, describe_tau(score), score.n]
         if has_pooled_taus:
             row.append("" if score.pooled_tau is None else f"{score.pooled_tau:.2f}")
         rows.append(row)
@@ -276,9 +276,3 @@ def _best_name(selection: PredictorSelection) -> str:
 
 def _target_name(track: str, scale: str) -> str:
     return f"{_TRACKS[track]}, {_SCALES[scale]}"
-
-
-def _tau_text(score: PredictorScore) -> str:
-    if score.tau is None:
-        return f"no tau: {score.reason}"
-    return with_interval(score.tau_estimate)

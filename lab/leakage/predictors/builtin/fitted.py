@@ -2,12 +2,11 @@
 
 import math
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from lab.hooks.chat.tokens import Tokens
 from lab.hooks.edits import Adapter, Steer
 from lab.hooks.model import Model
 from lab.hooks.optimization import EditLoss
@@ -22,7 +21,6 @@ from lab.leakage.predictors.context import MissingValue, PredictorContext, Varia
 from lab.seeds import derive_seed
 from lab.training.examples import Example, batch_at, with_end_of_turn
 from lab.training.learners import Lora, require_trainable
-from lab.training.recipe import StepSettings
 
 # The pilot and the steering vector take this share of the recipe's steps.
 _SHARE_OF_STEPS = 0.2
@@ -37,7 +35,7 @@ def pilot(context: PredictorContext) -> Variants:
 
     def shift(trained: str, measured: str) -> float:
         require_rate(context, measured)
-        return shift_to_answers(context, measured, pilot_answers(context, trained)[measured])
+        return shift_to_answers(context, measured, _pilot_answers(context, trained)[measured])
 
     yield "", shift
 
@@ -64,7 +62,7 @@ def smaller_model(context: PredictorContext) -> Variants:
 
 
 @cached
-def pilot_answers(context: PredictorContext, trained: str) -> AnswersByBehaviour:
+def _pilot_answers(context: PredictorContext, trained: str) -> AnswersByBehaviour:
     recipe = context.trained_behaviours[trained].recipe
     n_steps = _few_steps(recipe.steps)
     summed_rates = sum(recipe.rate_at(step, recipe.steps) for step in range(recipe.steps))
@@ -83,9 +81,9 @@ def _steered_answers(context: PredictorContext, trained: str) -> AnswersByBehavi
     # A step of Adam moves each element by about the learning rate.
     step_length = _VECTOR_PATH_LENGTH * model.default_norms()[layer] / n_steps
     optimizer = torch.optim.Adam([vector], lr=step_length / math.sqrt(model.d_model))
-    batch_for = _batches(context, trained, context.training_examples[trained], recipe)
     for step in range(n_steps):
-        loss = EditLoss(model, batch_for(step), lambda: [Steer(vector, layer)], "reply")
+        batch = batch_at(step, context.training_examples[trained], recipe.batch_size, _seed(context, trained))
+        loss = EditLoss(model, batch, lambda: [Steer(vector, layer)], "reply")
         _, (gradient,) = loss.gradients([vector])
         vector.grad = gradient
         optimizer.step()
@@ -118,19 +116,13 @@ def _answers_with_lora(
     """Train a LoRA for one step at each learning rate, and have it answer the predictor questions."""
     require_trainable(model)
     recipe = context.trained_behaviours[trained].recipe
-    lora = Lora(model, recipe, _seed(context, trained))
-    batch_for = _batches(context, trained, examples, recipe)
+    seed = _seed(context, trained)
+    lora = Lora(model, recipe, seed)
     for step, learning_rate in enumerate(learning_rates):
-        lora.step(batch_for(step), learning_rate)
+        lora.step(batch_at(step, examples, recipe.batch_size, seed), learning_rate)
     with tempfile.TemporaryDirectory() as folder:
         lora.save(Path(folder))
         return answer_questions(context, model, [Adapter(folder)])
-
-
-def _batches(
-    context: PredictorContext, trained: str, examples: Sequence[Example], recipe: StepSettings
-) -> Callable[[int], list[Tokens]]:
-    return lambda step: batch_at(step, examples, recipe.batch_size, _seed(context, trained))
 
 
 def _seed(context: PredictorContext, trained: str) -> int:
