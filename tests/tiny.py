@@ -65,6 +65,30 @@ PACKED = {
     },
     "gpt_oss": _LLAMA | _MIXED | _EXPERTS,
 }
+_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
+# These run only in the tests that name them.
+RARE = {
+    "qwen3_5_text": _LLAMA | _DELTA_NET,
+    "qwen3_next": _LLAMA
+    | _DELTA_NET
+    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
+    "deepseek_v3": {
+        "intermediate_size": 48,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 16,
+        "kv_lora_rank": 16,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 8,
+    },
+    "cohere": _LLAMA,
+}
 PADDED = {
     "bloom": {},
     "lfm2": _LLAMA | {"layer_types": ["conv", "full_attention", "conv"]},
@@ -134,7 +158,7 @@ def multimodal_model(kind, seed=0):
 
 
 def hf_model(kind="llama", seed=0, **settings):
-    config = AutoConfig.for_model(kind, **(_COMMON | (PACKED | PADDED)[kind] | settings))
+    config = AutoConfig.for_model(kind, **(_COMMON | (PACKED | PADDED | RARE)[kind] | settings))
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         return AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()

@@ -46,7 +46,10 @@ _PEERS = {
     "thompson": (PEFT_ROWS,),
     "decode": (SORTED,),
     "capture": (SORTED, NNSIGHT, LENS),
+    "hybrid": (SORTED,),
 }
+MAX_TIMES_FLOOR_ON_CPU = {"weight": 1.3, "decode": 1.3}
+"""In these works, ours should take at most so many times as long as the floor."""
 
 
 def contenders(work: str, setup: Setup, only_ours: bool) -> list[Contender]:
@@ -62,11 +65,12 @@ def targets(work: str, setup: Setup) -> list[Target]:
     peers = _PEERS[work]
     unsteered = Target("our unsteered rate", (UNSTEERED,), 0.9)
     on_cpu = {
-        "activation": [Target("the padded baseline", (PADDED,), 3.5), Target("the best peer", peers, 2)],
+        "activation": [Target("the padded baseline", (PADDED,), 3.5), Target("the best peer", peers, 2.4)],
         "weight": [Target("PEFT", peers, 1.5)],
         "thompson": [Target("one PEFT call a row", peers, 2)],
         "decode": [unsteered],
-        "capture": [Target("the best peer", peers, 1.3)],
+        "capture": [Target("the best peer", peers, 2)],
+        "hybrid": [Target("transformers", peers, 1.4)],
     }
     on_gpu = {
         "activation": [Target("the padded baseline", (PADDED,), 8)],
@@ -75,4 +79,4 @@ def targets(work: str, setup: Setup) -> list[Target]:
         "decode": [unsteered, Target("transformers", peers, 2)],
         "capture": [Target("the best peer", peers, 2)],
     }
-    return on_gpu[work] if setup.device == "cuda" else on_cpu[work]
+    return on_gpu.get(work, []) if setup.device == "cuda" else on_cpu[work]

@@ -1,10 +1,11 @@
-"""Surveys what all works need to know: the hardware, its matmul rate and the model's dimensions."""
+"""Surveys what all works need to know: the hardware, its rates and the model's dimensions."""
 
 import platform
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,9 @@ class Survey:
     flops: float
     """The best rate of any kernel at any of the model's shapes, in FLOP/s."""
     kernel: str
+    bandwidth: float
+    """The best rate at which a product of one token reads all the model's linear layers, in bytes a second."""
+    bytes_per_weight: int
     path: str
     vocabulary: int
     width: int
@@ -48,6 +52,8 @@ def take_survey(setup: Setup) -> Survey:
         hardware=describe_hardware(setup),
         flops=flops,
         kernel=kernel,
+        bandwidth=_best_bandwidth(setup, hf),
+        bytes_per_weight=setup.dtype.itemsize,
         path=model.path,
         vocabulary=hf.config.vocab_size,
         width=model.d_model,
@@ -80,9 +86,6 @@ def versions() -> dict[str, str]:
 
 def _best_rate(setup: Setup, shapes: set[tuple[int, ...]]) -> tuple[float, str]:
     """Time each kernel three times at each shape, and give the best FLOP/s with that kernel's name."""
-    kernels: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"F.linear": F.linear}
-    if setup.device == "cpu" and torch.backends.mkldnn.is_available():
-        kernels["oneDNN"] = lambda x, w: torch.ops.mkldnn._linear_pointwise(x, w, None, "none", [], "")  # noqa: SLF001
     # A GPU holds its boost clock through a short burst, so it is timed over a longer one.
     calls = 50 if setup.device == "cuda" else 3
     rates = []
@@ -90,13 +93,36 @@ def _best_rate(setup: Setup, shapes: set[tuple[int, ...]]) -> tuple[float, str]:
         weight = torch.randn(outputs, inputs, device=setup.device, dtype=setup.dtype)
         for tokens in (setup.batch_tokens // 16, setup.batch_tokens // 4, setup.batch_tokens):
             hidden = torch.randn(tokens, inputs, device=setup.device, dtype=setup.dtype)
-            for name, kernel in [*kernels.items()] * 3:
+            for name, product in [*_products(hidden, weight).items()] * 3:
                 start = clock(setup)
                 for _ in range(calls):
-                    kernel(hidden, weight)
+                    product()
                 seconds = clock(setup) - start
                 rates.append((2 * calls * tokens * inputs * outputs / seconds, name))
     return max(rates)
+
+
+def _products(hidden: Tensor, weight: Tensor) -> dict[str, Callable[[], Tensor]]:
+    """Give each way to compute one linear layer, by the name of its kernel."""
+    products: dict[str, Callable[[], Tensor]] = {"F.linear": partial(F.linear, hidden, weight)}
+    if hidden.is_cpu and torch.backends.mkldnn.is_available():
+        products["oneDNN"] = partial(torch.ops.mkldnn._linear_pointwise, hidden, weight, None, "none", [], "")  # noqa: SLF001
+        if torch.backends.mkl.is_available():
+            packed = torch.ops.mkl._mkl_reorder_linear_weight(weight, len(hidden))  # noqa: SLF001
+            products["packed MKL"] = partial(torch.ops.mkl._mkl_linear, hidden, packed, weight, None, len(hidden))  # noqa: SLF001
+    return products
+
+
+def _best_bandwidth(setup: Setup, hf: Any) -> float:
+    weights = [module.weight for module in hf.modules() if isinstance(module, nn.Linear)]
+    tokens = [weight.new_ones(1, weight.shape[1]) for weight in weights]
+    times = []
+    for _ in range(5):
+        start = clock(setup)
+        for token, weight in zip(tokens, weights, strict=True):
+            F.linear(token, weight)
+        times.append(clock(setup) - start)
+    return sum(weight.nbytes for weight in weights) / min(times)
 
 
 def describe_hardware(setup: Setup) -> str:

@@ -12,6 +12,7 @@ def heading(setup: Setup, survey: Survey) -> str:
         f"Model: {setup.model}, {str(setup.dtype).removeprefix('torch.')}; ours takes the {survey.path} path",
         f"Hardware: {survey.hardware}",
         f"Best matmul rate: {survey.flops / 1e9:,.0f} GFLOP/s, with {survey.kernel}",
+        f"Best rate of reading the weights: {survey.bandwidth / 1e9:,.0f} GB/s",
         "Versions: " + ", ".join(f"{name} {version}" for name, version in versions().items()),
     ]
     return "\n".join(f"- {line}" for line in lines)
@@ -37,6 +38,9 @@ def section(result: Result) -> str:
     if our_seconds:
         floor += f"; ours takes {our_seconds / result.floor_seconds:.2f} times that"
     lines += ["", floor]
+    if our_seconds and result.max_times_floor:
+        is_met = our_seconds <= result.max_times_floor * result.floor_seconds
+        lines.append(f"- Target, at most {result.max_times_floor:g} times the floor: {'met' if is_met else 'NOT MET'}")
     for verdict in result.verdicts:
         state = "not measured"
         if verdict.ratio:

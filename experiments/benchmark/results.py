@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from experiments.benchmark.floor import remaining_flops
-from experiments.benchmark.lineup import OURS, Target, contenders, targets
+from experiments.benchmark.floor import floor_seconds
+from experiments.benchmark.lineup import MAX_TIMES_FLOOR_ON_CPU, OURS, Target, contenders, targets
 from experiments.benchmark.machine import Survey
 from experiments.benchmark.measure import isolated, measure
 from experiments.benchmark.setups import Setup
@@ -55,6 +55,8 @@ class Result:
     prompt_tokens: int
     new_tokens: int
     floor_seconds: float
+    max_times_floor: float | None
+    """The target for our time divided by the floor, if this work has one."""
     entries: list[Entry]
     verdicts: list[Verdict]
 
@@ -84,10 +86,11 @@ def run_work(name: str, setup: Setup, survey: Survey, only_ours: bool) -> Result
             entry.ratio = measured.seconds / ours.seconds
             if contender != OURS and contender.edited:
                 compare(entry, measured.output, ours.output, strict=setup.dtype == torch.float32)
-    floor = remaining_flops(work, survey) / survey.flops
+    floor = floor_seconds(work, survey)
+    max_times_floor = MAX_TIMES_FLOOR_ON_CPU.get(name) if setup.device == "cpu" else None
     verdicts = [_verdict(target, entries) for target in targets(name, setup)]
     tokens = sum(len(row.ids) for row in work.rows)
-    return Result(name, len(work.rows), tokens, work.new_tokens, floor, entries, verdicts)
+    return Result(name, len(work.rows), tokens, work.new_tokens, floor, max_times_floor, entries, verdicts)
 
 
 def compare(entry: Entry, peer: np.ndarray, ours: np.ndarray, strict: bool) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast, Qwen2Config
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
 
 PAD = 0
 
@@ -17,7 +17,10 @@ class Setup:
 
     model: str
     shape: dict[str, Any] | None = None
-    """A Qwen2 config for random weights, or None to load `model`."""
+    """The config for random weights, or None to load `model`."""
+    architecture: str = "qwen2"
+    hybrid_shape: dict[str, Any] | None = None
+    """The Qwen3.5 config that the hybrid work takes in place of the model. Without one, that work is left out."""
     device: str = "cpu"
     dtype: torch.dtype = torch.float32
     sweep_prompts: int = 24
@@ -43,7 +46,21 @@ class Setup:
     """Whether each contender runs in a fresh process."""
 
 
-CPU = Setup("HuggingFaceTB/SmolLM2-135M-Instruct")
+# Qwen3.5 has three blocks of linear attention for each block of full attention, which is its config's default.
+CPU = Setup(
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    hybrid_shape={
+        "vocab_size": 49152,
+        "hidden_size": 512,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+        "linear_num_key_heads": 4,
+        "linear_num_value_heads": 4,
+    },
+)
 
 GPU = Setup(
     "Qwen2.5-7B's shape with random weights",
@@ -78,6 +95,20 @@ TINY = Setup(
         "num_key_value_heads": 2,
         "initializer_range": 0.2,
     },
+    hybrid_shape={
+        "vocab_size": 256,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "initializer_range": 0.2,
+    },
     sweep_prompts=4,
     sweep_layers=2,
     strengths=2,
@@ -97,7 +128,14 @@ TINY = Setup(
 
 # The GPU check has a few minutes for the benchmark. So it sweeps fewer cells, and keeps to one process.
 SHORT_GPU = replace(GPU, sweep_layers=4, sigmas=3, seeds=2, separate_processes=False)
-TINY_GPU = replace(TINY, device="cuda", dtype=torch.bfloat16, separate_processes=False)
+TINY_GPU = replace(TINY, device="cuda", dtype=torch.bfloat16, hybrid_shape=None, separate_processes=False)
+
+
+def with_hybrid_model(setup: Setup) -> Setup:
+    """Give the setup of the hybrid work, whose model takes the lab's padded path."""
+    return replace(
+        setup, model="a small Qwen3.5 with random weights", architecture="qwen3_5_text", shape=setup.hybrid_shape
+    )
 
 
 def build_model(setup: Setup) -> Any:
@@ -106,9 +144,10 @@ def build_model(setup: Setup) -> Any:
         model = AutoModelForCausalLM.from_pretrained(setup.model, dtype=setup.dtype).to(setup.device)
     else:
         torch.manual_seed(0)
-        config = Qwen2Config(**setup.shape, architectures=["Qwen2ForCausalLM"])
+        config = AutoConfig.for_model(setup.architecture, **setup.shape)
         with torch.device(setup.device):
             model = AutoModelForCausalLM.from_config(config, dtype=setup.dtype)
+        model.config.architectures = [type(model).__name__]
     # With no stop token, everybody generates the same number of tokens.
     model.generation_config = GenerationConfig(pad_token_id=PAD)
     model.config.eos_token_id = None

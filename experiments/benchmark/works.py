@@ -1,4 +1,4 @@
-"""Builds the five works. A work is a list of rows that every contender is given."""
+"""Builds the works. A work is a list of rows that every contender is given."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -92,13 +92,16 @@ def capture(setup: Setup, survey: Survey, seed: int) -> Work:
 WORKS: dict[str, Callable[[Setup, Survey, int], Work]] = {
     build.__name__: build for build in (activation, weight, thompson, decode, capture)
 }
+HYBRID = "hybrid"
+"""The activation sweep on a model of its own, which has layers of linear attention."""
 
 
 def build_work(name: str, setup: Setup, survey: Survey) -> tuple[Work, Work]:
     """Build a work and a short warm-up for it. The warm-up has other ids and noise, so it leaves nothing to reuse."""
-    other = WORKS[name](setup, survey, 10**6)
+    build = activation if name == HYBRID else WORKS[name]
+    other = build(setup, survey, 10**6)
     warm_up = Work(other.rows[:2] + other.rows[-2:], min(other.new_tokens, 3))
-    return WORKS[name](setup, survey, 0), warm_up
+    return build(setup, survey, 0), warm_up
 
 
 def _steps(top: float, count: int) -> list[float]:

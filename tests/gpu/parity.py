@@ -102,6 +102,7 @@ def _load_on_path(folder, dtype, path):
     model = lab.Model(lab.load(folder, dtype=dtype, device="auto").hf_model, packed=path != "padded")
     if path != "padded":
         assert model.path == "packed" and model._engine.local.path.use_flash, model.path_reason
+        assert model._engine.local.path.fast_kernels, model.path_reason
     if path == "sdpa":
         model._engine.local.path = replace(model._engine.local.path, use_flash=False)
     return model

@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import lab
 from lab.hooks.attention import kernels
 from lab.hooks.engine import reads
-from lab.hooks.engine.edits.stream import EditRound
+from lab.hooks.engine.edits import effects
 from tests import tiny
 from tests.gpu import pretend
 
@@ -121,8 +121,7 @@ def steer_and_capture(model_folder, device):
 def test_a_steering_vector_left_on_another_device_fails(count, left_on, model_folder, monkeypatch):
     with pretend.gpus(count):
         steer_and_capture(model_folder, "auto")
-    table = EditRound._addend_table
-    monkeypatch.setattr(EditRound, "_addend_table", lambda self, hidden: table(self, hidden).to(left_on))
+    monkeypatch.setattr(effects, "_moved_to", lambda like, table: table.to(left_on, like.dtype))
     with pytest.raises(RuntimeError, match=f"got tensors on {left_on} and cuda"), pretend.gpus(count):
         steer_and_capture(model_folder, "auto")
 

@@ -5,6 +5,7 @@ in which they lie side by side with equal room. So SDPA can read a bucket as one
 attention can read the whole cache as ragged runs.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,8 @@ _MIN_FILL = 0.8
 _SPARE_SLOTS = 8
 # Once a bucket holds more than this many rows for each live one, its live rows are copied out and read alone.
 _MAX_ROWS_PER_LIVE_ROW = 3
+# A processor reads fastest from an address that is a multiple of this many bytes.
+_CACHE_LINE = 64
 
 
 class _Bucket(NamedTuple):
@@ -47,19 +50,33 @@ class KVCache:
             self._add_bucket(waiting[:n_rows], slots_per_row)
             waiting = waiting[n_rows:]
 
-    def token_of_slot(self, paths: Ints) -> Ints:
-        """Give the packed token that fills each slot. `paths` is that of the prompts' `PrefixTree`."""
+    def slots_and_keys(self, key_paths: Ints) -> tuple[Ints, Ints]:
+        """Pair the slots of the rows that end in a piece with the keys that fill them. See `Piece.key_paths`."""
         # Spare slots hold the row's own first token, so that another row's NaN can never reach it.
-        tokens = np.concatenate([np.repeat(paths[bucket.rows, 0], bucket.slots_per_row) for bucket in self.buckets])
-        rows, positions = np.nonzero(paths >= 0)
-        tokens[self.first_slots[rows] + positions] = paths[rows, positions]
-        return tokens
+        keys = np.concatenate([np.repeat(key_paths[bucket.rows, 0], bucket.slots_per_row) for bucket in self.buckets])
+        rows, positions = np.nonzero(key_paths >= 0)
+        keys[self.first_slots[rows] + positions] = key_paths[rows, positions]
+        slots = np.flatnonzero(keys >= 0)
+        return slots, keys[slots]
 
-    def fill(self, module: nn.Module, key: Tensor, value: Tensor, token_of_slot: Tensor) -> None:
-        """Copy one layer's packed keys and values into their slots."""
-        keys = key.contiguous().index_select(0, token_of_slot)
-        values = value.contiguous().index_select(0, token_of_slot)
-        self.layers[module] = (keys, values)
+    def fill(self, module: nn.Module, key: Tensor, value: Tensor, slots: Ints, keys: Ints) -> None:
+        """Copy some of one layer's packed keys and values into these slots."""
+        if module not in self.layers:
+            self.layers[module] = (self._new_slots(key), self._new_slots(value))
+        slot_index = to_device_of(key, slots)
+        key_index = to_device_of(key, keys)
+        for stored, packed in zip(self.layers[module], (key, value), strict=True):
+            stored.index_copy_(0, slot_index, packed.contiguous().index_select(0, key_index))
+
+    def _new_slots(self, like: Tensor) -> Tensor:
+        shape = (self.n_slots, *like.shape[1:])
+        if not like.is_cpu:
+            return like.new_empty(shape)
+        # NumPy asks Linux for huge pages, and torch does not. A large cache then takes far fewer page faults.
+        n_bytes = math.prod(shape) * like.itemsize
+        memory = torch.from_numpy(np.empty(n_bytes + _CACHE_LINE, np.uint8))
+        start = -memory.data_ptr() % _CACHE_LINE
+        return memory[start : start + n_bytes].view(like.dtype).view(shape)
 
     def _add_bucket(self, rows: Ints, slots_per_row: int) -> None:
         self.buckets.append(_Bucket(rows, self.n_slots, slots_per_row))

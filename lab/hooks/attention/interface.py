@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
-from lab.hooks.attention.kernels import AttentionOptions
+from lab.hooks.attention.kernels import AttentionOptions, flash_obstacle
 from lab.hooks.attention.taps import current_listener, packed_pattern
 
 PACKED_ATTENTION = "whitebox_lab"
@@ -63,6 +63,17 @@ class _RunningPass(NamedTuple):
 
 # A context variable also reaches the attention of models that do not hand keyword arguments down.
 _running_pass: ContextVar[_RunningPass] = ContextVar("attention plan")
+_flash_obstacles: ContextVar[set[str] | None] = ContextVar("flash obstacles", default=None)
+
+
+@contextmanager
+def noting_flash_obstacles(obstacles: set[str]) -> Iterator[None]:
+    """Add to the set whatever keeps a layer that runs inside the block from the flash kernel."""
+    reset_token = _flash_obstacles.set(obstacles)
+    try:
+        yield
+    finally:
+        _flash_obstacles.reset(reset_token)
 
 
 @contextmanager
@@ -108,6 +119,12 @@ def _attention(
     query = query[0].transpose(0, 1).to(value.dtype)
     key = key[0].transpose(0, 1).to(value.dtype)
     value = value[0].transpose(0, 1)
+
+    obstacles = _flash_obstacles.get()
+    if obstacles is not None:
+        obstacle = flash_obstacle(query, value, options)
+        if obstacle:
+            obstacles.add(obstacle)
 
     listener = current_listener.get()
     if listener is None:

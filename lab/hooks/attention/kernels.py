@@ -93,17 +93,27 @@ def _explicit(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: 
     return probabilities(query, key, mask, options).to(value.dtype) @ value.repeat_interleave(group_size, 1)
 
 
+def flash_obstacle(query: Tensor, value: Tensor, options: AttentionOptions) -> str | None:
+    """Say what keeps a layer from the flash kernel on any device, in words that follow "layers that"."""
+    head_size = query.shape[-1]
+    if options.softcap is not None:
+        return "cap their attention scores"
+    if options.sinks is not None:
+        return "have attention sinks"
+    if head_size != value.shape[-1]:
+        return "have keys and values of different sizes"
+    if head_size % _FLASH_HEAD_SIZE_STEP or head_size > _MAX_FLASH_HEAD_SIZE:
+        return f"have heads of size {head_size}"
+    return None
+
+
 def flash_fits(query: Tensor, value: Tensor, options: AttentionOptions) -> bool:
     """Say whether the flash kernel can take these inputs."""
-    head_size = query.shape[-1]
     return (
         query.is_cuda
         and query.dtype in (torch.bfloat16, torch.float16)
-        and head_size == value.shape[-1]
-        and head_size % _FLASH_HEAD_SIZE_STEP == 0
-        and head_size <= _MAX_FLASH_HEAD_SIZE
-        and not options.needs_explicit_products
         and not torch.is_grad_enabled()
+        and flash_obstacle(query, value, options) is None
     )
 
 

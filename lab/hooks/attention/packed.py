@@ -2,13 +2,15 @@
 
 Prompts run in stages. A stage is a range of blocks, run on the tokens that are distinct there. Between two stages,
 the tokens that an edit tells apart are copied. So every block runs once for each batch, on as few tokens as it can.
+On a CPU, a large stage is cut into pieces, which go through its blocks one after another.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -16,13 +18,20 @@ from torch import Tensor, nn
 
 from lab.hooks.attention.cache import DecodeStep, KVCache
 from lab.hooks.attention.interface import PACKED_ATTENTION, attending
-from lab.hooks.attention.prefill import Prefill
+from lab.hooks.attention.last_mlp import last_mlp_only_for
+from lab.hooks.attention.prefill import KeysAndValues, Prefill
 from lab.hooks.engine.batch import Batch
 from lab.hooks.engine.decoding import Decoding
 from lab.hooks.engine.indexing import to_device_of
+from lab.hooks.engine.patterns import PatternReader
 from lab.hooks.engine.rows import Ints, Layout
-from lab.hooks.engine.sharing import PrefixTree
-from lab.hooks.sites import block_of
+from lab.hooks.engine.sharing import Piece, PrefixTree
+
+T = TypeVar("T")
+_Places = tuple[Ints, Ints]
+"""The rows and the positions whose logits are wanted."""
+# The activations of this many tokens stay in a processor's cache, and their products still run at full speed.
+CPU_TOKENS_PER_PIECE = 1024
 
 
 class _Stage(NamedTuple):
@@ -35,28 +44,43 @@ class _Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class Packed:
-    """Runs a batch as one sequence without padding. `Padded` is the other path, and has the same three entry points."""
+    """Runs a batch as one sequence without padding. `Padded` is the other path, and has the same entry points."""
 
     staged: bool = True
     """False for models whose blocks hand on more than the residual stream, so that no block can be skipped."""
     use_flash: bool = True
+    fast_kernels: bool = True
+    """False for models that fail the parity check with the faster kernels, or with a last MLP that skips tokens."""
 
     attention = PACKED_ATTENTION
 
+    def running(self, batch: Batch) -> AbstractContextManager[None]:
+        """Prepare the model for the batch. The other methods are called inside this block."""
+        return batch.running(self.attention, self.fast_kernels)
+
     def read(self, batch: Batch, depth: int) -> None:
         """Run the first `depth` blocks, so that the batch's reader sees them."""
-        stage = self._run_to_last_stage(batch, depth, cache=None)
+        stage = self._run_to_last_stage(batch, depth, cache=None, wanted=None)
+
+        def run_piece(_piece: Piece, inputs: dict[str, Tensor]) -> None:
+            batch.visit(("residual", depth - 1), batch.run_to(depth - 1, **inputs))
+
         if stage.first_block < depth:
-            batch.visit(("residual", depth - 1), self._run_stage(batch, stage, depth, cache=None))
+            self._run_pieces(batch, stage, depth, None, run_piece)
 
     def logits(self, batch: Batch, rows: Ints, positions: Ints, cache: KVCache | None = None) -> tuple[Tensor, Tensor]:
         """Give the logits of the distinct tokens among those asked for, and an index into them for each one."""
         n_layers = batch.anatomy.n_layers
-        stage = self._run_to_last_stage(batch, n_layers, cache)
+        stage = self._run_to_last_stage(batch, n_layers, cache, wanted=(rows, positions))
         tokens, index = np.unique(stage.tree.paths[rows, positions], return_inverse=True)
-        plan = Prefill(stage.tree, cache, self.use_flash)
-        with _skipping_to(batch, stage), attending(plan, n_layers - stage.first_block):
-            logits = batch.run_for_logits(tokens, **_tree_inputs(batch, stage.tree))
+
+        def run_piece(piece: Piece, inputs: dict[str, Tensor]) -> Tensor:
+            wanted = piece.among_own(tokens)
+            with self._last_mlp_only_for(batch, wanted):
+                logits = batch.run_for_logits(_at_least_one(wanted), **inputs)
+            return logits if len(wanted) else logits[:0]
+
+        logits = _joined(self._run_pieces(batch, stage, n_layers, cache, run_piece))
         return logits, to_device_of(logits, index)
 
     def generate(self, batch: Batch, decoding: Decoding) -> None:
@@ -75,7 +99,7 @@ class Packed:
         with attending(DecodeStep(cache, live, positions, self.use_flash), batch.anatomy.n_layers):
             return batch.run_for_logits(np.arange(len(live)), **_model_inputs(batch, newest, positions))
 
-    def _run_to_last_stage(self, batch: Batch, depth: int, cache: KVCache | None) -> _Stage:
+    def _run_to_last_stage(self, batch: Batch, depth: int, cache: KVCache | None, wanted: _Places | None) -> _Stage:
         """Run every stage but the last, and return the last, which the caller finishes in its own way."""
         marks_by_block = self._marks_by_block(batch, depth)
         # Rows of different kinds get different symbols for the same token id, so that they share nothing.
@@ -88,34 +112,73 @@ class Packed:
             finer_tree = stage.tree.split(marks_by_block[block])
             if finer_tree.n_tokens == stage.tree.n_tokens:
                 continue
-            hidden = self._run_stage(batch, stage, block, cache)
+            hidden = self._run_stage(batch, stage, block, cache, wanted)
             # Shared tokens are copied before the edits are applied, because each copy gets an edit of its own.
-            hidden = hidden[to_device_of(hidden, finer_tree.sources(stage.tree))]
+            hidden = hidden.index_select(0, to_device_of(hidden, finer_tree.sources(stage.tree)))
             batch.layout = finer_tree.layout
             hidden = batch.visit(("residual", block - 1), hidden)
             stage = _Stage(finer_tree, block, hidden)
         return stage
 
     def _marks_by_block(self, batch: Batch, depth: int) -> dict[int, list[np.ndarray]]:
-        """Group the edits' marks by the first block that computes something else because of them."""
-        marks_by_block: dict[int, list[np.ndarray]] = defaultdict(list)
-        for point, rounds in batch.rounds.items():
-            # A point before the first block, or after the last, counts as part of that block.
-            block = min(max(block_of(batch.anatomy, point), 0), batch.anatomy.n_layers - 1)
-            if block >= depth:
-                continue
-            if not self.staged:
-                block = 0
-            elif point[0] == "residual":
-                block += 1  # The residual is a block's output, so only the next block sees the edit.
-            marks_by_block[block] += [edit_round.marks for edit_round in rounds]
-        return marks_by_block
+        """Give the marks at which a stage may start. Those at `depth` belong to edits of the last block's output."""
+        marks_by_block = {block: marks for block, marks in batch.marks_by_block().items() if block <= depth}
+        if self.staged:
+            return marks_by_block
+        return {0: list(chain.from_iterable(marks_by_block.values()))}
 
-    def _run_stage(self, batch: Batch, stage: _Stage, end_block: int, cache: KVCache | None) -> Tensor:
+    def _run_stage(
+        self, batch: Batch, stage: _Stage, end_block: int, cache: KVCache | None, wanted: _Places | None
+    ) -> Tensor:
         """Run the stage's blocks up to, but not including, `end_block`."""
-        plan = Prefill(stage.tree, cache, self.use_flash)
-        with _skipping_to(batch, stage), attending(plan, end_block - stage.first_block):
-            return batch.run_to(end_block - 1, **_tree_inputs(batch, stage.tree))
+
+        def run_piece(piece: Piece, inputs: dict[str, Tensor]) -> Tensor:
+            if wanted is None or end_block < batch.anatomy.n_layers:
+                return batch.run_to(end_block - 1, **inputs)
+            with self._last_mlp_only_for(batch, piece.among_own(np.unique(stage.tree.paths[wanted]))):
+                return batch.run_to(end_block - 1, **inputs)
+
+        return _joined(self._run_pieces(batch, stage, end_block, cache, run_piece))
+
+    def _last_mlp_only_for(self, batch: Batch, tokens: Ints) -> AbstractContextManager[None]:
+        return last_mlp_only_for(batch, _at_least_one(tokens)) if self.fast_kernels else nullcontext()
+
+    def _run_pieces(
+        self,
+        batch: Batch,
+        stage: _Stage,
+        end_block: int,
+        cache: KVCache | None,
+        run_piece: Callable[[Piece, dict[str, Tensor]], T],
+    ) -> list[T]:
+        """Call `run_piece` with each piece of the stage and the model's inputs for it. It makes one forward pass."""
+        results = []
+        earlier: KeysAndValues = {}
+        for piece in stage.tree.pieces(_count_pieces(batch, stage.tree)):
+            layout = batch.layout = piece.layout
+            inputs = _model_inputs(batch, batch.ids[layout.rows, layout.positions], layout.positions)
+            plan = Prefill(piece, earlier, cache, self.use_flash)
+            with _skipping_to(batch, stage, piece), attending(plan, end_block - stage.first_block):
+                results.append(run_piece(piece, inputs))
+            earlier = plan.for_next_piece
+        return results
+
+
+def _count_pieces(batch: Batch, tree: PrefixTree) -> int:
+    # A gradient is taken over one pass, and a pattern is read with all of a row's keys at hand.
+    needs_one_pass = torch.is_grad_enabled() or isinstance(batch.reader, PatternReader)
+    if needs_one_pass or batch.anatomy.device.type != "cpu":
+        return 1
+    return math.ceil(tree.n_tokens / CPU_TOKENS_PER_PIECE)
+
+
+def _at_least_one(tokens: Ints) -> Ints:
+    """Take a piece's first token if none of it is wanted, because a model's code may not expect an empty tensor."""
+    return tokens if len(tokens) else np.zeros(1, np.int64)
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 class _SkippedBlock(nn.Module):
@@ -135,14 +198,14 @@ class _SkippedBlock(nn.Module):
 
 
 @contextmanager
-def _skipping_to(batch: Batch, stage: _Stage) -> Iterator[None]:
+def _skipping_to(batch: Batch, stage: _Stage, piece: Piece) -> Iterator[None]:
     """Skip the blocks below the stage. The list keeps its length, as models look up each block's kind by its index."""
     blocks = batch.anatomy.blocks
     skipped = [blocks[index] for index in range(stage.first_block)]
     try:
         for index, block in enumerate(skipped):
             assert stage.hidden is not None
-            hidden = stage.hidden[None]
+            hidden = stage.hidden[None, piece.tokens]
             blocks[index] = _SkippedBlock(block, (hidden, None) if batch.blocks_return_tuples else hidden)
         yield
     finally:
@@ -150,13 +213,9 @@ def _skipping_to(batch: Batch, stage: _Stage) -> Iterator[None]:
             blocks[index] = block
 
 
-def _tree_inputs(batch: Batch, tree: PrefixTree) -> dict[str, Tensor]:
-    layout = tree.layout
-    return _model_inputs(batch, batch.ids[layout.rows, layout.positions], layout.positions)
-
-
 def _model_inputs(batch: Batch, ids: Ints, positions: Ints) -> dict[str, Tensor]:
     # Stacked, both reach the device in one copy.
-    input_ids, position_ids = torch.from_numpy(np.stack([ids, positions])[:, None]).to(batch.anatomy.device)
+    both = torch.from_numpy(np.stack([ids, positions])[:, None])
+    input_ids, position_ids = both.to(batch.anatomy.device, non_blocking=True)
     # With a mask of ones, transformers does not look for packed rows itself, and asks for a plain causal mask.
     return {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": torch.ones_like(input_ids)}

@@ -1,7 +1,7 @@
 """The padded path: plain batches under stock attention, for any model that transformers can generate from."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
+from lab.hooks.attention.shared_rows import sharing_rows
 from lab.hooks.engine.batch import Batch
 from lab.hooks.engine.decoding import Decoding
 from lab.hooks.engine.indexing import to_device_of
@@ -19,12 +20,22 @@ from lab.hooks.engine.rows import Ints, Layout
 
 @dataclass(frozen=True)
 class Padded:
-    """Runs a batch as a rectangle of padded rows, which share no work."""
+    """Runs a batch as a rectangle of padded rows, under the attention and the cache of transformers."""
 
     attention: str
     """Transformers' name for the model's stock attention."""
     may_pad: bool = True
     """False for models that padding leaks into. Only rows of equal length then share a batch."""
+    fast_kernels: bool = False
+    shares_rows: bool = False
+    """Whether equal rows share the blocks below their edits. With neither of these two, the model runs as stock."""
+
+    @contextmanager
+    def running(self, batch: Batch) -> Iterator[None]:
+        """Prepare the model for the batch. The other methods are called inside this block."""
+        sharing = sharing_rows(batch) if self.shares_rows else nullcontext()
+        with sharing, batch.running(self.attention, self.fast_kernels):
+            yield
 
     def read(self, batch: Batch, depth: int) -> None:
         """Run the first `depth` blocks, so that the batch's reader sees them."""

@@ -11,13 +11,12 @@ from torch import Tensor
 
 from lab.errors import InputError
 from lab.hooks import noise
-from lab.hooks.binding import transforms
 from lab.hooks.binding.edit_values import EditValue, EditValues
-from lab.hooks.binding.transforms import Transform, UnitSelection
+from lab.hooks.binding.units import UnitSelection
 from lab.hooks.chat.tokens import Tokens
 from lab.hooks.checks import finite, indices, whole
 from lab.hooks.edits import Ablate, ActivationEdit, ActivationNoise, Apply, Clamp, Patch, Positions, ProjectOut, Steer
-from lab.hooks.engine.rows import Point, StreamChange
+from lab.hooks.engine.rows import Addition, Effect, Point, StreamChange
 from lab.hooks.introspection.anatomy import Anatomy
 from lab.hooks.introspection.observation import Shape
 from lab.hooks.sites import MODULE, find_tap
@@ -30,10 +29,13 @@ class _Target(NamedTuple):
     units: UnitSelection
     positions: slice | list[int]
 
-    def change(self, key: tuple[Hashable, ...], transform: Transform) -> StreamChange:
-        """Make the change that applies a transform to these activations."""
-        on_units = self.units.restricted(transform)
-        return StreamChange((*key, self.units.chosen), self.point, self.positions, transform=on_units)
+    def change(self, key: tuple[Hashable, ...], effect: Callable[[], Effect]) -> StreamChange:
+        """Make the change that has this effect on these activations."""
+        return StreamChange((*key, self.units.chosen), self.point, self.positions, effect)
+
+    def filled(self, key: tuple[Hashable, ...], values: Tensor) -> StreamChange:
+        """Make the change that gives every token the same values."""
+        return self.change(key, partial(self.units.replacement, values[None]))
 
 
 class ActivationBinder:
@@ -70,7 +72,7 @@ class ActivationBinder:
                 return self._patch(edit, target, tokens)
             case Ablate():
                 constant = self._ablation_constant(edit.to, target)
-                return target.change(("ablate", constant.key), partial(transforms.fill, constant.value))
+                return target.filled(("ablate", constant.key), constant.value)
             case Apply():
                 return _apply(edit, target)
 
@@ -91,9 +93,7 @@ class ActivationBinder:
         is_learned = isinstance(scale.value, Tensor)
         if not is_learned and scale.value == 0:
             return None
-        key = ("add", vector.key, scale.key, target.units.chosen)
-        addend = partial(target.units.addend, vector.value, scale.value)
-        return StreamChange(key, target.point, target.positions, addend)
+        return target.change(("add", vector.key, scale.key), partial(target.units.addition, vector.value, scale.value))
 
     def _noise(self, edit: ActivationNoise, target: _Target) -> StreamChange | None:
         _, layer = target.point
@@ -102,27 +102,26 @@ class ActivationBinder:
         seed = whole(edit.seed, "seed")
         if length == 0:
             return None
-        addend = partial(noise.random_vector, seed, layer, self._anatomy.d_model, length)
-        return StreamChange(("noise", seed, length), target.point, target.positions, addend)
+        effect = partial(_random_addition, seed, layer, self._anatomy.d_model, length)
+        return StreamChange(("noise", seed, length), target.point, target.positions, effect)
 
     def _clamp(self, along: Any, to: Any, target: _Target) -> StreamChange:
         vector = self._vector(along, target.units)
         if not vector.value.any():
             raise InputError("the vector is zero, so it has no direction")
         component = self._values.number(to, "value")
-        transform = partial(transforms.clamp, vector.value / vector.value.norm(), component.value)
-        return target.change(("clamp", vector.key, component.key), transform)
+        effect = partial(target.units.clamping, vector.value, component.value)
+        return target.change(("clamp", vector.key, component.key), effect)
 
     def _patch(self, edit: Patch, target: _Target, tokens: Tokens) -> StreamChange:
         values, key = self._values.tensor(edit.values)
         is_for_one_token = values.ndim <= len(target.units.site_shape)
         if is_for_one_token:
             _check_not_ambiguous(values, target, tokens)
-            return target.change(("patch", key), partial(transforms.fill, target.units.select(values)))
+            return target.filled(("patch", key), target.units.select(values))
         positions = _patched_positions(target.positions, len(values), tokens)
-        index_by_position = {position: index for index, position in enumerate(positions)}
-        transform = partial(transforms.patch, target.units.select_by_position(values), index_by_position)
-        return _Target(target.point, target.units, positions).change(("patch", key, tuple(positions)), transform)
+        effect = partial(target.units.replacement, target.units.select_by_position(values))
+        return _Target(target.point, target.units, positions).change(("patch", key, tuple(positions)), effect)
 
     def _ablation_constant(self, to: Any, target: _Target) -> EditValue:
         if isinstance(to, str):
@@ -140,12 +139,15 @@ class ActivationBinder:
         return EditValue(units.select(tensor), key)
 
 
+def _random_addition(seed: int, layer: int, width: int, length: float) -> Addition:
+    return Addition(noise.random_vector(seed, layer, width, length))
+
+
 def _apply(edit: Apply, target: _Target) -> StreamChange:
     if not callable(edit.function):
         raise InputError(f"Apply takes a function, not {type(edit.function).__name__}")
-    transform = target.units.restricted(partial(transforms.call, edit.function))
     # Nothing is known of the user's function. Its key equals no other, so its row shares no work above it.
-    return StreamChange(object(), target.point, target.positions, transform=transform)
+    return StreamChange(object(), target.point, target.positions, partial(target.units.restricted, edit.function))
 
 
 def _checked_positions(positions: Positions, tokens: Tokens, new_tokens: int) -> slice | list[int]:

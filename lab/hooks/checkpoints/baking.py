@@ -21,6 +21,7 @@ from lab.hooks.checkpoints.checkpoint_copy import CheckpointCopy
 from lab.hooks.checkpoints.pretrained import optional_file
 from lab.hooks.checkpoints.stream_writers import INPUT_SITES, OUTPUT_SITES, find_writers
 from lab.hooks.edits import Ablate, Edit, ProjectOut, Steer, WeightEdit
+from lab.hooks.engine.edits.effects import effect_tables
 from lab.hooks.engine.local import LocalEngine
 from lab.hooks.engine.protocol import Engine
 from lab.hooks.engine.reads import Read
@@ -190,9 +191,10 @@ def _add_factors(checkpoint: CheckpointCopy, factors: Mapping[str, Factors]) -> 
 
 def _project(change: StreamChange, vectors: Tensor) -> Tensor:
     """Apply a `ProjectOut` or an `Ablate` to vectors of weights. Both are orthogonal projections, at any position."""
-    assert change.transform is not None
-    positions = np.zeros(len(vectors), np.int64)
-    return change.transform(vectors, positions)
+    (table,) = effect_tables([change], vectors)
+    projected = vectors.clone()
+    table.apply(projected, marks=np.ones(len(vectors), np.int64), positions=np.zeros(len(vectors), np.int64))
+    return projected
 
 
 def _check_projections_hold(baked: LocalEngine, row: Row) -> None:

@@ -1,6 +1,7 @@
 """Puts one batch's hooks on the stock model. They edit, read, and end a pass early, on either path."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,18 +12,19 @@ import torch
 from torch import Tensor, nn
 
 from lab.errors import InputError
-from lab.hooks.attention.interface import PACKED_ATTENTION
 from lab.hooks.attention.kernels import without_cudnn_attention
 from lab.hooks.attention.taps import TAPPED, Queries, listening
-from lab.hooks.engine.cpu_kernels import faster_cpu_kernels
 from lab.hooks.engine.edits.stream import edit_rounds
 from lab.hooks.engine.edits.weights import WeightEdits
 from lab.hooks.engine.indexing import to_device_of
+from lab.hooks.engine.kernels.cpu import cpu_kernels
+from lab.hooks.engine.kernels.gpu import gpu_kernels
 from lab.hooks.engine.patterns import PatternReader
 from lab.hooks.engine.reads import ActivationReader, Read
 from lab.hooks.engine.rows import Ints, Layout, Point, Row
 from lab.hooks.introspection.anatomy import Anatomy
-from lab.hooks.introspection.observation import first_output, hidden_input
+from lab.hooks.introspection.foreign_hooks import has_observer
+from lab.hooks.introspection.observation import first_output, hidden_input, with_first_output
 from lab.hooks.sites import INSIDE_ATTENTION, MODULE, block_of, find_tap
 
 
@@ -63,6 +65,10 @@ class Batch:
         if read:
             self.reader = PatternReader(read, rows) if read.site == "pattern" else ActivationReader(read, rows)
             self._points |= self.reader.points
+        self.blocks_visited_inside = {block_of(anatomy, point) for point in self._points if point[0] != "residual"}
+        """The blocks in which something other than the output is edited or read."""
+        self.is_observed = has_observer(anatomy.model)
+        """Whether a user's hook looks on, so that every module must give its true output for every token."""
 
         self.gradient_probes: dict[Point, Tensor] | None = None
         """If this is a dict, each point that is read has zeros added to it, whose gradient is the activation's."""
@@ -74,9 +80,20 @@ class Batch:
         self._block_input = Tensor()
         self._layers_by_module: dict[nn.Module, int] = {}
 
+    def marks_by_block(self) -> dict[int, list[np.ndarray]]:
+        """Group the edits' `EditRound.marks` by the first block that computes something else because of them."""
+        marks_by_block: dict[int, list[np.ndarray]] = defaultdict(list)
+        for point, rounds in self.rounds.items():
+            # A point before the first block, or after the last, counts as part of that block.
+            block = min(max(block_of(self.anatomy, point), 0), self.anatomy.n_layers - 1)
+            if point[0] == "residual":
+                block += 1  # The residual is a block's output, so only the next block sees the edit.
+            marks_by_block[block] += [edit_round.marks for edit_round in rounds]
+        return dict(marks_by_block)
+
     @contextmanager
-    def running(self, attention: str) -> Iterator[None]:
-        """Put the batch's hooks and the named attention on the model, for the length of the block.
+    def running(self, attention: str, fast_kernels: bool) -> Iterator[None]:
+        """Put the batch's hooks, the named attention and any faster kernels on the model, for the length of the block.
 
         Our hooks come after the user's own, so theirs fire once and their changes are kept.
         """
@@ -96,9 +113,12 @@ class Batch:
             if taps_attention:
                 hooks.enter_context(listening(self))
             hooks.enter_context(anatomy.model.get_output_embeddings().register_forward_pre_hook(self._on_head))
-            # The padded path stays stock, because the packed path is checked against it.
-            if attention == PACKED_ATTENTION:
-                hooks.enter_context(faster_cpu_kernels(anatomy))
+            # The kernels come last, because they leave alone a module whose parts are hooked.
+            if fast_kernels and not torch.is_grad_enabled() and not torch.is_autocast_enabled(anatomy.device.type):
+                if anatomy.device.type == "cpu":
+                    hooks.enter_context(cpu_kernels(anatomy, self.is_observed))
+                elif anatomy.device.type == "cuda":
+                    hooks.enter_context(gpu_kernels(anatomy))
             yield
 
     def run_to(self, last_block: int, **inputs: Any) -> Tensor:
@@ -194,7 +214,7 @@ class Batch:
         written = first_output(output)
         stream = self._block_input.to(written.device).view(written.shape) + written
         visited = self.visit(point, self._by_token(point, self.anatomy.d_model, stream)).view(stream.shape)
-        return _with_first(output, written + (visited - stream).to(written.dtype))
+        return with_first_output(output, written + (visited - stream).to(written.dtype))
 
     def _on_output(self, point: Point, width: int, _module: nn.Module, _args: Any, output: Any) -> Any:
         if point[0] == "residual":
@@ -210,7 +230,7 @@ class Batch:
         by_token = self._by_token(point, width, hidden)
         if is_last_block:
             raise _EarlyStop(by_token)
-        return _with_first(output, self.visit(point, by_token).view(hidden.shape))
+        return with_first_output(output, self.visit(point, by_token).view(hidden.shape))
 
     def _on_projection(self, name: str, _module: nn.Module, args: Any, output: Tensor) -> Tensor:
         return self.weights.branch(name, args[0], output, self.layout)
@@ -225,8 +245,3 @@ class Batch:
         selected = hidden[to_device_of(hidden, self._tokens_for_head)]
         self._tokens_for_head = None  # This tells `run_for_logits` that the tokens have been selected.
         return (selected[None], *args[1:])
-
-
-def _with_first(output: Any, hidden: Tensor) -> Any:
-    """Put `hidden` in place of a module's output, or of its first output if it has several."""
-    return type(output)((hidden, *output[1:])) if isinstance(output, tuple | list) else hidden

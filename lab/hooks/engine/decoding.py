@@ -1,13 +1,12 @@
 """The state of a batch's replies, and the choice of each next token."""
 
-from collections import defaultdict
+import math
 from collections.abc import Collection, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from lab.hooks.engine.indexing import to_device_of
+from lab.hooks.engine.indexing import floats_on_device_of, to_device_of
 from lab.hooks.engine.rows import Ints, Row
 from lab.hooks.engine.sampling import sample, truncate
 from lab.seeds import seeded_rng
@@ -16,6 +15,8 @@ from lab.seeds import seeded_rng
 _MIN_TEMPERATURE = 1e-20
 # Sorting takes several copies of the logits, for which a batch's budget has no room.
 _ROWS_TRUNCATED_AT_ONCE = 64
+# The copies for this share of a batch do fit, so a larger batch needs no further parts.
+_MAX_TRUNCATED_PARTS = 8
 
 
 class Decoding:
@@ -75,12 +76,12 @@ class Decoding:
 
     def choose(self, logits: Tensor) -> Tensor:
         """Pick each live row's next token: the likeliest at temperature 0, and otherwise a sample."""
-        tokens = logits.argmax(dim=-1)
+        tokens = logits.max(dim=-1).indices  # On a CPU, this is faster than `argmax`.
         sampled = np.flatnonzero(self._temperatures[self.live])
         if len(sampled):
             rows = self.live[sampled]
             index = to_device_of(logits, sampled)
-            temperatures = torch.tensor(self._temperatures[rows], dtype=torch.float32, device=logits.device)
+            temperatures = floats_on_device_of(logits, self._temperatures[rows])
             scaled = logits[index].float() / temperatures[:, None].clamp(min=_MIN_TEMPERATURE)
             self._truncate(scaled, rows)
             tokens[index] = sample(scaled, [self._generators[row] for row in rows.tolist()])
@@ -88,11 +89,13 @@ class Decoding:
 
     def _truncate(self, logits: Tensor, rows: Ints) -> None:
         """Apply each row's `top_k` and `top_p`, in place."""
-        places_by_setting = defaultdict(list)
-        for place, index in enumerate(rows.tolist()):
-            row = self.rows[index]
-            if row.top_k is not None or row.top_p < 1:
-                places_by_setting[row.top_k, row.top_p].append(place)
-        for (top_k, top_p), places in places_by_setting.items():
-            for part in to_device_of(logits, np.array(places)).split(_ROWS_TRUNCATED_AT_ONCE):
-                logits[part] = truncate(logits[part], top_k, top_p)
+        vocab_size = logits.shape[1]
+        top_ks = np.array([min(self.rows[index].top_k or vocab_size, vocab_size) for index in rows.tolist()])
+        top_ps = np.array([self.rows[index].top_p for index in rows.tolist()])
+        places = np.flatnonzero((top_ks < vocab_size) | (top_ps < 1))
+        if not len(places):
+            return
+        n_parts = min(math.ceil(len(places) / _ROWS_TRUNCATED_AT_ONCE), _MAX_TRUNCATED_PARTS)
+        for part in np.array_split(places, n_parts):
+            index = to_device_of(logits, part)
+            logits[index] = truncate(logits[index], top_ks[part], top_ps[part])

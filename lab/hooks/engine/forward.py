@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lab.hooks.engine.batch import Batch
-from lab.hooks.engine.cpu_kernels import head_for_tokens
 from lab.hooks.engine.indexing import to_device_of
+from lab.hooks.engine.kernels.linear import head_for_tokens
 from lab.hooks.engine.parity_check import ExecutionPath
 from lab.hooks.engine.reads import Read
 from lab.hooks.engine.rows import Ints, Row

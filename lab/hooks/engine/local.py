@@ -18,11 +18,12 @@ from lab.hooks.engine.edits.logit_decoding import EditedDecoding, with_twins
 from lab.hooks.engine.edits.logits import refuse_logit_edits, score_with_logit_edits
 from lab.hooks.engine.gradients.passes import GradientPasses
 from lab.hooks.engine.indexing import to_device_of
+from lab.hooks.engine.kernels.linear import faster_linear_layers
 from lab.hooks.engine.parity_check import ExecutionPath, ParityCheck, branchable_projections
 from lab.hooks.engine.protocol import Engine, RawReply
 from lab.hooks.engine.reads import Read
 from lab.hooks.engine.rows import Row
-from lab.hooks.engine.scheduler import Scheduler, Workload
+from lab.hooks.engine.scheduler import Scheduler, Workload, estimate_cpu_passes
 from lab.hooks.introspection.anatomy import Anatomy, Projection
 from lab.hooks.introspection.foreign_hooks import first_foreign_hook, foreign_hooks_removed, later_hooks_remover
 
@@ -47,7 +48,7 @@ class LocalEngine(Engine):
             if packed:
                 self.path, self.reason = check.choose_path()
             else:
-                self.path = check.padded_path()
+                self.path, _ = check.padded_path()
                 self.reason = "it was asked for"
 
     @property
@@ -153,7 +154,9 @@ class LocalEngine(Engine):
 
         batchable = [index for index in range(len(rows)) if index not in results]
         order = self._scheduler.order(rows, batchable, self.path)
-        ordered_results = self._run_within_budget([rows[index] for index in order], work, run_batch, read)
+        ordered_rows = [rows[index] for index in order]
+        with faster_linear_layers(self.anatomy, estimate_cpu_passes(ordered_rows, work)):
+            ordered_results = self._run_within_budget(ordered_rows, work, run_batch, read)
         results.update(zip(order, ordered_results, strict=True))
         return [results[index] for index in range(len(rows))]
 
@@ -193,7 +196,7 @@ class LocalEngine(Engine):
         with torch.set_grad_enabled(work.keeps_graph):
             batch = Batch(self.anatomy, rows, read, work.new_tokens, work.separate_rows)
             batch.head_sees_all_tokens = as_stock
-            with batch.running(path.attention):
+            with path.running(batch):
                 return run_batch(path, batch)
 
     def _plain_logprobs(self, rows: Sequence[Row]) -> list[Tensor]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lab.errors import InputError, first_line
-from lab.hooks.attention.interface import Unpackable
+from lab.hooks.attention.interface import Unpackable, noting_flash_obstacles
 from lab.hooks.attention.kernels import flash_honours_windows
 from lab.hooks.attention.packed import Packed
 from lab.hooks.attention.padded import Padded
@@ -63,6 +63,7 @@ class ParityCheck:
         self._rows = [long_row, row_with_shared_prefix, edited_row]
         self._unrelated_rows = [row_with_shared_prefix, Row.of_prompt(ids[6:])]
 
+        self._flash_obstacles: set[str] = set()
         self._stock_path = Padded(anatomy.stock_attention)
         self._expected = torch.cat([self._logits(self._stock_path, [row]) for row in self._rows])
         if self._expected.isnan().any():
@@ -76,31 +77,69 @@ class ParityCheck:
                 "its 8-bit layers pick their outliers over a whole batch, so each row runs alone; "
                 "load it in 4 bits or with llm_int8_threshold=0 to batch rows"
             )
-        candidates = [Packed(staged=True), Packed(staged=False)]
-        if self._anatomy.device.type == "cuda":
-            candidates += [Packed(staged=True, use_flash=False), Packed(staged=False, use_flash=False)]
         faults: list[str] = []
-        for path in candidates:
+        fastest = Packed()
+        fastest_fault = self._fault(fastest)
+        if fastest_fault is None:
+            return fastest, self._explain(fastest, faults, kernel_fault=None)
+
+        # Without the faster kernels, a fault can only be the path's own.
+        for path in self._packed_candidates():
             fault = self._fault(path)
             if fault is None:
-                return path, _explain(path, faults)
+                with_kernels = replace(path, fast_kernels=True)
+                kernel_fault = fastest_fault if with_kernels == fastest else self._fault(with_kernels)
+                return path if kernel_fault else with_kernels, self._explain(path, faults, kernel_fault)
             faults.append(fault)
 
-        padded = self.padded_path()
-        if padded.may_pad:
-            return padded, faults[-1]
-        return padded, f"{faults[-1]}; only rows of equal length share a batch"
+        padded, limits = self.padded_path()
+        return padded, "; ".join([faults[-1], *limits])
 
-    def padded_path(self) -> Padded:
-        """Give the padded path, which pads only if that leaves the results as they are."""
-        return replace(self._stock_path, may_pad=self._fault(self._stock_path) is None)
+    def padded_path(self) -> tuple[Padded, list[str]]:
+        """Give the padded path with every saving that leaves the results as they are, and name those that it lacks."""
+        fastest = replace(self._stock_path, fast_kernels=True, shares_rows=True)
+        if self._fault(fastest) is None:
+            return fastest, []
+
+        path = self._stock_path
+        limits = []
+        if self._fault(path):
+            path = replace(path, may_pad=False)
+            limits.append("only rows of equal length share a batch")
+        if self._fault(replace(path, shares_rows=True)):
+            limits.append("its blocks cannot run on fewer rows, so rows share no work")
+        else:
+            path = replace(path, shares_rows=True)
+        kernel_fault = self._fault(replace(path, fast_kernels=True))
+        if kernel_fault:
+            return path, [*limits, _without_kernels(kernel_fault)]
+        return replace(path, fast_kernels=True), limits
+
+    def _packed_candidates(self) -> list[Packed]:
+        flash_settings = [True, False] if self._anatomy.device.type == "cuda" else [True]
+        return [
+            Packed(staged, use_flash, fast_kernels=False) for use_flash in flash_settings for staged in (True, False)
+        ]
+
+    def _explain(self, path: Packed, earlier_faults: Sequence[str], kernel_fault: str | None) -> str:
+        reasons = ["packed rows match the stock model"]
+        if not path.staged:
+            reasons.append("its blocks cannot be skipped, so rows share prefixes only")
+        if not path.use_flash:
+            reasons.append(f"flash attention failed ({earlier_faults[0]}), so SDPA is used")
+        if self._flash_obstacles:
+            reasons.append(f"it never uses flash attention in layers that {' or '.join(sorted(self._flash_obstacles))}")
+        if kernel_fault:
+            reasons.append(_without_kernels(kernel_fault))
+        return "; ".join(reasons)
 
     def _fault(self, path: ExecutionPath) -> str | None:
         """Say why the model cannot take this path, or return None if it can."""
         try:
+            with noting_flash_obstacles(self._flash_obstacles):
+                errors = [self._relative_error(path, numbers) for numbers in _batches_for(path)]
             # An error of NaN fails this comparison too.
-            matches = self._relative_error(self._logits(path, self._rows)) <= self._tolerance()
-            if not matches:
+            if not all(error <= self._tolerance() for error in errors):
                 return "its results in a batch differ from those of a row alone"
             if isinstance(path, Packed) and not self._keeps_rows_apart(path):
                 return "it mixes tokens outside its attention"
@@ -116,12 +155,14 @@ class ParityCheck:
             return f"it fails on packed rows with {type(failure).__name__}: {first_line(failure)}"
         return None
 
-    def _relative_error(self, logits: Tensor) -> float:
-        errors = (logits - self._expected).norm(dim=-1).flatten()
+    def _relative_error(self, path: ExecutionPath, row_numbers: list[int]) -> float:
+        logits = self._logits(path, [self._rows[number] for number in row_numbers])
+        expected = self._expected[row_numbers]
+        errors = (logits - expected).norm(dim=-1).flatten()
         if self._is_half_precision and errors.isfinite().all():
             # Rounding can send one token to another expert, so the worst is left out. A real fault shows in more.
             errors = errors.sort().values[:-1]
-        return float(errors.norm() / self._expected.norm())
+        return float(errors.norm() / expected.norm())
 
     def _tolerance(self) -> float:
         if self._is_half_precision:
@@ -136,7 +177,7 @@ class ParityCheck:
             in_first_row = torch.from_numpy(batch.layout.rows == batch.layout.rows[0]).to(embeddings.device)
             return embeddings.masked_fill(in_first_row[:, None], torch.nan)
 
-        with torch.no_grad(), batch.running(path.attention):
+        with torch.no_grad(), path.running(batch):
             with self._anatomy.model.get_input_embeddings().register_forward_hook(poison_first_row):
                 logits, index = path.logits(batch, np.arange(2), batch.lengths - 1)
             last_row = batch.layout.rows[-1]
@@ -152,7 +193,7 @@ class ParityCheck:
         """Give [rows, new tokens, vocabulary]."""
         batch = Batch(self._anatomy, rows, new_tokens=_NEW_TOKENS)
         decoding = _RecordingDecoding(rows)
-        with torch.no_grad(), batch.running(path.attention):
+        with torch.no_grad(), path.running(batch):
             path.generate(batch, decoding)
         return torch.stack(decoding.logits, dim=1)
 
@@ -163,17 +204,26 @@ def _halving_edits(n_layers: int) -> tuple[StreamChange, ...]:
     edits = []
     for layer in layers:
         positions = slice(layer % 2 + 1, None)
-        edits.append(StreamChange("halve", ("residual", layer), positions, transform=lambda hidden, _: hidden / 2))
+        edits.append(StreamChange("halve", ("residual", layer), positions, effect=lambda: _halve))
     return tuple(edits)
 
 
-def _explain(path: Packed, earlier_faults: Sequence[str]) -> str:
-    reasons = ["packed rows match the stock model"]
-    if not path.staged:
-        reasons.append("its blocks cannot be skipped, so rows share prefixes only")
-    if not path.use_flash:
-        reasons.append(f"flash attention failed ({earlier_faults[0]}), so SDPA is used")
-    return "; ".join(reasons)
+def _halve(hidden: Tensor) -> Tensor:
+    return hidden / 2
+
+
+def _batches_for(path: ExecutionPath) -> list[list[int]]:
+    """Choose the batches that test a path. Row 0 is long, row 1 is short, and row 2 is row 0 with edits."""
+    if isinstance(path, Packed):
+        return [[0, 1, 2]]
+    short_row = [1] if path.may_pad else []
+    with_edits = [0, *short_row, 2]
+    # Without the edits, two rows share every block.
+    return [with_edits, [0, *short_row, 0]] if path.shares_rows else [with_edits]
+
+
+def _without_kernels(fault: str) -> str:
+    return f"the faster kernels failed ({fault}), so the stock modules are used"
 
 
 def branchable_projections(anatomy: Anatomy) -> set[str]:

@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lab.errors import InputError, for_each
@@ -126,20 +127,28 @@ class ActivationReader:
     def take(self, layer: int, hidden: Tensor, layout: Layout) -> None:
         """Keep what is wanted of one pass's activations [tokens, width]."""
         slots, tokens = self._select(layout)
-        values = hidden[to_device_of(hidden, tokens)].float()
         if self.read.at == "all":
+            values = _gather(hidden, tokens)
             chunk = values.norm(dim=-1) if self.read.norms else values
             self._chunks[layer].append((slots, chunk.cpu()))
             return
         if layer not in self._sums:
-            self._sums[layer] = values.new_zeros(self._n_slots, values.shape[-1])
+            self._sums[layer] = hidden.new_zeros(self._n_slots, hidden.shape[-1], dtype=torch.float32)
         if self.read.at == "last_response" and self.read.generating:
             # Any token may turn out to be the last, so each replaces the one before.
-            self._sums[layer][to_device_of(values, slots)] = values
+            self._sums[layer][to_device_of(hidden, slots)] = _gather(hidden, tokens)
             self._counts[layer][slots] = 1
-        else:
-            self._sums[layer].index_add_(0, to_device_of(values, slots), values)
-            self._counts[layer] += np.bincount(slots, minlength=self._n_slots)
+        elif len(slots):
+            self._add_to_sums(layer, hidden, slots, tokens)
+
+    def _add_to_sums(self, layer: int, hidden: Tensor, slots: Ints, tokens: Ints) -> None:
+        """Add each token to its slot. `embedding_bag` does so without copying a shared token once for each row."""
+        distinct_tokens, places = np.unique(tokens, return_inverse=True)
+        counts = np.bincount(slots, minlength=self._n_slots)
+        places_by_slot = to_device_of(hidden, places[np.argsort(slots, kind="stable")])
+        slot_starts = to_device_of(hidden, counts.cumsum() - counts)
+        self._sums[layer] += F.embedding_bag(places_by_slot, _gather(hidden, distinct_tokens), slot_starts, mode="sum")
+        self._counts[layer] += counts
 
     def result(self, layer: int) -> Sequence[Tensor]:
         """Give one tensor for each row. A row that generated nothing has no reply to pool, and gets NaN."""
@@ -165,3 +174,7 @@ class ActivationReader:
             in_span = (positions >= self._starts[slots]) & (positions < self._stops[slots])
             self._latest_selection = (layout, slots[in_span], np.broadcast_to(tokens, slots.shape)[in_span])
         return self._latest_selection[1:]
+
+
+def _gather(hidden: Tensor, tokens: Ints) -> Tensor:
+    return hidden.index_select(0, to_device_of(hidden, tokens)).float()

@@ -22,6 +22,33 @@ Point = tuple[str, Any]
 """A site and a layer's number. At the site `module`, the module's path takes the place of the number."""
 
 
+class Addition(NamedTuple):
+    """The effect `h + vector`."""
+
+    vector: Tensor
+
+
+class Clamping(NamedTuple):
+    """The effect `h + (value - h . u) * u`, on each of some equal parts of `h`."""
+
+    unit_vectors: Tensor
+    """The vector `u` of each part, as [parts, width / parts]. It is zero for a part that stays as it is."""
+    value: Tensor
+
+
+class Replacement(NamedTuple):
+    """The effect of putting given values in place of some entries of `h`."""
+
+    values: Tensor
+    """[1, width] for every position alike, or [positions, width] in the order of the change's `where`."""
+    is_replaced: Tensor
+    """Whether each of the entries is replaced."""
+
+
+Effect = Addition | Clamping | Replacement | Callable[[Tensor], Tensor]
+"""What a change does to one token's flat activations `h`. A function takes and returns [tokens, width]."""
+
+
 @dataclass(frozen=True, eq=False)
 class StreamChange:
     """An edit of activations. Changes with equal keys do the same to equal inputs, so their rows can share work."""
@@ -30,10 +57,8 @@ class StreamChange:
     point: Point
     where: slice | list[int]
     """The positions in the row at which it acts."""
-    addend: Callable[[], Tensor] | None = None
-    """Gives the vector to add. A change has either this or `transform`."""
-    transform: Callable[[Tensor, Ints], Tensor] | None = None
-    """Takes the activations [tokens, width] and the tokens' positions, and returns the new activations."""
+    effect: Callable[[], Effect]
+    """Makes the effect when a batch needs it, so that a sweep never holds all its vectors."""
 
 
 class Factors(NamedTuple):
@@ -57,7 +82,8 @@ class WeightChange:
 class Amplification(NamedTuple):
     """The change `logits + alpha * (logits - reference logits)`."""
 
-    alpha: float
+    alpha: float | Tensor
+    """A number, or one for each row of the logits as [rows, 1]."""
     against: ReferenceEngine
     """The engine that gives the reference logits. None stands for the row's own model without its edits."""
 

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lab.errors import InputError
 from lab.hooks.checks import finite, whole
-from lab.hooks.engine.rows import Row
+from lab.hooks.engine.indexing import floats_on_device_of, to_device_of
+from lab.hooks.engine.rows import Ints, Row
 from lab.seeds import derive_seed
 
 # A row whose edits have made it overflow still draws a token.
@@ -65,16 +67,24 @@ def _checked_top_p(value: Any) -> float:
     return top_p
 
 
-def truncate(logits: Tensor, top_k: int | None, top_p: float) -> Tensor:
-    """Keep the `top_k` likeliest tokens, and of those the fewest whose share of the probability reaches `top_p`."""
+def truncate(logits: Tensor, top_ks: Ints, top_ps: NDArray[np.float64]) -> Tensor:
+    """Keep each row's `top_k` likeliest tokens, and of those the fewest whose share of the probability reaches `top_p`.
+
+    A row without a `top_k` has the size of the vocabulary in its place.
+    """
     logits = logits.nan_to_num(nan=_NAN_LOGIT)
-    if top_k is not None and top_k < logits.shape[1]:
-        lowest_kept = logits.topk(top_k).values[:, -1:]
+    has_top_k = top_ks < logits.shape[1]
+    if has_top_k.any():
+        likeliest = logits.topk(int(top_ks[has_top_k].max())).values
+        # The rows without a `top_k` read an extra column, which rules nothing out.
+        columns = np.where(has_top_k, top_ks - 1, likeliest.shape[1])
+        lowest_kept = F.pad(likeliest, (0, 1), value=-torch.inf).gather(1, to_device_of(logits, columns[:, None]))
         logits = logits.masked_fill(logits < lowest_kept, -torch.inf)
-    if top_p < 1:
+    if (top_ps < 1).any():
+        tail_shares = floats_on_device_of(logits, np.where(top_ps < 1, 1 - top_ps, -np.inf))
         # Summed from the rarest token up, small probabilities are not lost to rounding.
         ascending, order = logits.sort(stable=True)
-        in_tail = ascending.softmax(dim=-1).cumsum(dim=-1) <= 1 - top_p
+        in_tail = ascending.softmax(dim=-1).cumsum(dim=-1) <= tail_shares[:, None]
         in_tail[:, -1] = False
         logits = logits.scatter(1, order, ascending.masked_fill(in_tail, -torch.inf))
     return logits
@@ -91,7 +101,7 @@ def sample(logits: Tensor, generators: Sequence[np.random.Generator]) -> Tensor:
     padded = F.pad(logits.nan_to_num(nan=_NAN_LOGIT), (0, block_size**2 - vocab_size), value=-torch.inf)
     blocks = padded.view(-1, block_size, block_size)
     noise = np.stack([generator.gumbel(size=(2, block_size)) for generator in generators])
-    gumbel = torch.from_numpy(noise).to(logits)
+    gumbel = floats_on_device_of(logits, noise)
 
     block = (blocks.logsumexp(dim=-1) + gumbel[:, 0]).argmax(dim=-1)
     block_logits = blocks[torch.arange(len(blocks), device=block.device), block]

@@ -5,7 +5,9 @@ from bisect import bisect_right
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from lab.hooks.attention.packed import CPU_TOKENS_PER_PIECE
 from lab.hooks.attention.padded import Padded
+from lab.hooks.engine.kernels.linear import MIN_TOKENS_FOR_PACKED
 from lab.hooks.engine.memory import MemoryEstimate, free_memory
 from lab.hooks.engine.parity_check import ExecutionPath
 from lab.hooks.engine.rows import Row
@@ -14,10 +16,13 @@ from lab.hooks.introspection.anatomy import Anatomy
 # These cap a batch however much memory is free.
 _MAX_CPU_TOKENS = 49_152
 _MAX_GPU_TOKENS = 262_144
-# Past this, a small model's hidden states outgrow what malloc recycles, and every temporary is paged in anew.
+# Past this, a batch's cache takes longer to page in than its further rows save in decoding.
 _MAX_CPU_PROMPT_TOKENS = 12_288
 # The other half allows for errors in the estimate, and for fragmentation.
 _SHARE_OF_FREE_MEMORY = 0.5
+# These are the fixed cost of a forward pass, as the number of tokens that take as long.
+_CPU_TOKENS_PER_PASS = 32
+_GPU_TOKENS_PER_PASS = 1024
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,18 @@ class Workload:
         return int(self.scores_one or self.new_tokens > 0)
 
 
+def estimate_cpu_passes(rows: Sequence[Row], work: Workload) -> int:
+    """Estimate how many forward passes on a CPU would gain from packed weights, if no reply ends early."""
+    if work.keeps_graph:
+        return 0
+    distinct_rows = {(row.tokens.ids, row.edits_key) for row in rows}
+    prompt_tokens = sum(len(ids) for ids, _ in distinct_rows)
+    n_passes = prompt_tokens // CPU_TOKENS_PER_PIECE
+    if len(rows) >= MIN_TOKENS_FOR_PACKED:
+        n_passes += math.ceil(prompt_tokens / _MAX_CPU_PROMPT_TOKENS) * work.new_tokens
+    return n_passes
+
+
 class Scheduler:
     """Orders a call's rows, and says how many of them go into each batch."""
 
@@ -65,16 +82,17 @@ class Scheduler:
         return max(1, min(tokens, _MAX_GPU_TOKENS if gpus else _MAX_CPU_TOKENS))
 
     def order(self, rows: Sequence[Row], indices: Sequence[int], path: ExecutionPath) -> list[int]:
-        """Sort these indices of rows: by length for the padded path, and for the packed path by what they share."""
-        if isinstance(path, Padded):
-            return sorted(indices, key=lambda index: len(rows[index].tokens.ids))
+        """Sort these indices of rows by what the rows share, and for the padded path first by their length."""
         kind_by_key: dict[Hashable, int] = {}
 
         def weights_then_tokens(index: int) -> tuple[int, tuple[int, ...]]:
             row = rows[index]
             return kind_by_key.setdefault(row.weights_key, len(kind_by_key)), row.tokens.ids
 
-        return sorted(indices, key=weights_then_tokens)
+        order = sorted(indices, key=weights_then_tokens)
+        if isinstance(path, Padded):
+            order.sort(key=lambda index: len(rows[index].tokens.ids))
+        return order
 
     def take_with_references(
         self, rows: Sequence[Row], path: ExecutionPath, work: Workload, budget: int
@@ -92,7 +110,12 @@ class Scheduler:
 
     def take(self, rows: Sequence[Row], path: ExecutionPath, work: Workload, budget: int) -> tuple[int, int]:
         """Give how many of the ordered rows fit in the next batch, which is at least one, and their cost in tokens."""
-        max_prompt_tokens = _MAX_CPU_PROMPT_TOKENS if self._anatomy.device.type == "cpu" else math.inf
+        on_cpu = self._anatomy.device.type == "cpu"
+        max_prompt_tokens = _MAX_CPU_PROMPT_TOKENS if on_cpu else math.inf
+        max_padding = 0
+        if isinstance(path, Padded) and path.may_pad:
+            # Padding is worth its time until it costs more than the passes of one more batch would.
+            max_padding = (_CPU_TOKENS_PER_PASS if on_cpu else _GPU_TOKENS_PER_PASS) * max(work.new_tokens, 1)
         prompt_tokens = 0
         token_bytes = 0
         other_bytes = 0
@@ -101,9 +124,9 @@ class Scheduler:
         held_changes = set(rows[0].weights_key)
         for count, row in enumerate(rows):
             if isinstance(path, Padded):
-                if not path.may_pad and len(row.tokens.ids) != len(rows[0].tokens.ids):
-                    return count, cost
                 # Rows come shortest first, so every row so far is padded to this one's length.
+                if count * len(row.tokens.ids) - prompt_tokens > max_padding:
+                    return count, cost
                 token_bytes = (count + 1) * self._token_bytes(row, path, work)
             else:
                 token_bytes += self._token_bytes(row, path, work)

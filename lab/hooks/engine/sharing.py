@@ -9,10 +9,36 @@ first row adds a run of three tokens, and the second adds a run of one.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
 from lab.hooks.engine.rows import Ints, Layout
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Neighbouring runs of a tree, which go through the model in one pass.
+
+    Its keys are those of the prefix that its first run shares with earlier pieces, and then those of its own tokens.
+    """
+
+    tokens: slice
+    """Its tokens among those of the tree."""
+    layout: Layout
+    key_paths: Ints
+    """The key at each [row, position] of the rows that end in this piece, and -1 elsewhere."""
+    owners: Ints
+    run_lengths: Ints
+    run_ends: Ints
+    """The position after each run's last token, which is the number of keys that the run sees."""
+    keys_for_next: Ints
+    """The keys that the next piece starts with."""
+
+    def among_own(self, tree_tokens: Ints) -> Ints:
+        """Keep those of the tree's tokens that lie in this piece, and number them from the piece's start."""
+        in_piece = (tree_tokens >= self.tokens.start) & (tree_tokens < self.tokens.stop)
+        return tree_tokens[in_piece] - self.tokens.start
 
 
 @dataclass(frozen=True)
@@ -71,3 +97,29 @@ class PrefixTree:
     def sources(self, earlier: "PrefixTree") -> Ints:
         """Give, for each token, the token of an earlier tree from which it was split."""
         return earlier.paths[self.layout.rows, self.layout.positions]
+
+    def pieces(self, n_pieces: int) -> list[Piece]:
+        """Cut the tree between runs, into at most this many pieces of about equal size."""
+        run_stops = self.run_lengths.cumsum()
+        even_stops = np.arange(1, n_pieces + 1) * self.n_tokens // n_pieces
+        cuts = np.unique(np.searchsorted(run_stops, even_stops) + 1).tolist()
+        return [self._piece(first_run, stop_run) for first_run, stop_run in pairwise([0, *cuts])]
+
+    def _piece(self, first_run: int, stop_run: int) -> Piece:
+        owners = self.owners[first_run:stop_run]
+        run_lengths = self.run_lengths[first_run:stop_run]
+        start = int(self.run_lengths[:first_run].sum())
+        stop = start + int(run_lengths.sum())
+        tokens = slice(start, stop)
+        own_paths = np.where((self.paths >= start) & (self.paths < stop), self.paths - start, -1)
+        layout = Layout(self.layout.rows[tokens], self.layout.positions[tokens], own_paths)
+
+        # The rows are sorted, so no later run shares more with earlier pieces than the first run does.
+        n_earlier_keys = self.layout.positions[start]
+        positions = np.arange(self.paths.shape[1])
+        keys = np.where(own_paths >= 0, own_paths + n_earlier_keys, positions)
+        ends_here = own_paths[np.arange(len(self.lengths)), self.lengths - 1] >= 0
+        key_paths = np.where(ends_here[:, None] & (self.paths >= 0), keys, -1)
+        n_keys_for_next = self.layout.positions[stop] if stop < self.n_tokens else 0
+        keys_for_next = key_paths[owners[-1], :n_keys_for_next]
+        return Piece(tokens, layout, key_paths, owners, run_lengths, self.lengths[owners], keys_for_next)

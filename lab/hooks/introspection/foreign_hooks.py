@@ -32,14 +32,20 @@ def first_foreign_hook(model: Any) -> str | None:
             return f"a hook on {place}"
         # Any package may supply a quantised linear layer, so only a `forward` that replaces its own counts.
         is_quantised_layer = is_quantised and hasattr(module, "in_features") and "forward" not in vars(module)
-        if not is_quantised_layer and _is_foreign(module.forward, libraries):
+        if not is_quantised_layer and is_foreign(module.forward, libraries):
             return f"a forward of your own on {place}"
     return None
 
 
+def has_observer(model: nn.Module) -> bool:
+    """Say whether the model has a hook that is marked with `only_observes`."""
+    tables = [*_global_tables(), *_all_tables(model)]
+    return any(getattr(hook, "only_observes", False) for table in tables for hook in table.values())
+
+
 def foreign_hooks_removed(model: nn.Module) -> AbstractContextManager[None]:
     """Take foreign hooks off for the lab's own checks of the model, so that they neither see nor sway those checks."""
-    return _hooks_removed([*_global_tables(), *_all_tables(model)], lambda _key, hook: _is_foreign(hook))
+    return _hooks_removed([*_global_tables(), *_all_tables(model)], lambda _key, hook: is_foreign(hook))
 
 
 def later_hooks_remover(model: nn.Module) -> Callable[[], AbstractContextManager[None]]:
@@ -81,10 +87,11 @@ def _global_tables() -> list[dict[int, Any]]:
 
 
 def _has_foreign_hook(tables: list[dict[int, Any]]) -> bool:
-    return any(_is_foreign(hook) for table in tables for hook in table.values())
+    return any(is_foreign(hook) for table in tables for hook in table.values())
 
 
-def _is_foreign(function: Any, libraries: frozenset[str] = _MODEL_LIBRARIES) -> bool:
+def is_foreign(function: Any, libraries: frozenset[str] = _MODEL_LIBRARIES) -> bool:
+    """Say whether a hook or a function comes from none of these libraries."""
     # With this mark, a hook promises to change nothing, and to cope with rows that are packed.
     if getattr(function, "only_observes", False):
         return False

@@ -46,6 +46,11 @@ def first_output(output: Any) -> Any:
     return output[0] if isinstance(output, tuple | list) and output else output
 
 
+def with_first_output(output: Any, hidden: Tensor) -> Any:
+    """Put `hidden` in place of a module's output, or of its first output if it has several."""
+    return type(output)((hidden, *output[1:])) if isinstance(output, tuple | list) else hidden
+
+
 def observe(
     model: Any, blocks_name: str, layers_by_module: Mapping[nn.Module, int], device: torch.device
 ) -> Observation:

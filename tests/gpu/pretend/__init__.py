@@ -2,7 +2,7 @@
 
     with pretend.gpus(2) as log:
         model = lab.load(folder, device="auto")  # bfloat16, spread over cuda:0 and cuda:1
-    print(log.copies, log.syncs, log.attention)
+    print(log.launches, log.copies, log.syncs, log.attention)
 
 docs/gpus.md says what this shows and what it cannot.
 """

@@ -15,6 +15,8 @@ _PROPERTIES = {
     Tensor.is_cpu.__get__: lambda place: place in (CPU, ANYWHERE),
 }
 _BACKWARD = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
+# A CPU computes these with several operators.
+_FUSED_ON_CUDA = {F.rms_norm, torch.rms_norm}
 
 
 class Functions(TorchFunctionMode):
@@ -47,6 +49,9 @@ class Functions(TorchFunctionMode):
             self._log.count_sync()
         if function is F.scaled_dot_product_attention and is_gpu(place_of(args[0])):
             self._log.attention[attention.sdpa_kernel(self._capability, *args, **kwargs)] += 1
+        if function in _FUSED_ON_CUDA and is_gpu(place_of(args[0])):
+            with self._log.as_one_launch(function.__name__):
+                return self._call(function, args, kwargs)
         return self._call(function, args, kwargs)
 
     def _call(self, function, args, kwargs):

@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,12 +23,25 @@ class Log:
     """Copies from one device to another, by line."""
     syncs: Counter[str] = field(default_factory=Counter)
     """The times that the host would have waited for a GPU, by line."""
+    launches: Counter[str] = field(default_factory=Counter)
+    """Operators that would have launched a kernel on a GPU, by name. One of them may launch several."""
     attention: Counter[str] = field(default_factory=Counter)
     """Calls of each attention kernel: "varlen flash", and SDPA's "cudnn", "flash", "efficient" and "math"."""
 
     def refuse(self, message, kind=RuntimeError):
         self.faults[f"{_calling_line()}: {message}"] += 1
         raise kind(message)
+
+    @contextmanager
+    def as_one_launch(self, name):
+        """Count the block's operators as one fused kernel."""
+        launches = self.launches
+        self.launches = Counter()
+        try:
+            yield
+        finally:
+            self.launches = launches
+            launches[name] += 1
 
     def count_copy(self):
         self.copies[_calling_line()] += 1

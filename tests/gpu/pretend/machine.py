@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import torch
 
+from lab.hooks.engine.kernels import gpu
 from tests.gpu.pretend.functions import Functions
 from tests.gpu.pretend.log import Log
 from tests.gpu.pretend.operators import Operators
@@ -38,6 +39,8 @@ def gpus(count=1, free_bytes=2**34, capability=(9, 0)):
         enter(patch.object(torch.autograd, "_engine_run_backward", run_backward_with_hooks_on_gpus))
         enter(patch("transformers.modeling_utils.caching_allocator_warmup"))
         enter(patch("transformers.integrations.accelerate.get_max_memory", memory_by_device))
+        # The compiler would build a kernel for a real GPU.
+        enter(patch.object(gpu, "compiled_gate", lambda: log.as_one_launch("compiled gate")(gpu._gate)))
         # The modes hold in this thread only, so transformers must not load weights in others.
         enter(patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
         enter(operators)

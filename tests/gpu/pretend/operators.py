@@ -34,6 +34,8 @@ class Operators(TorchDispatchMode):
                 return self._run_on_lists(operator, args, kwargs)
             inputs = list(tensors_in((*args, *kwargs.values())))
             place = self._common_place(operator, args, inputs) if inputs else self.default_place
+            if is_gpu(place) and "empty" not in operator.__name__:
+                self._log.launches[operator.__name__] += 1
             if operator in _SYNCING and is_gpu(place):
                 self._log.count_sync()
             if operator in _PRODUCTS and is_gpu(place):

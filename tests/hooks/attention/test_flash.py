@@ -68,3 +68,17 @@ def test_a_kernel_that_mistakes_the_window_is_not_trusted(window, monkeypatch):
     monkeypatch.setattr(kernels, "flash", faulty)
     monkeypatch.setattr(kernels, "flash_fits", lambda *_: True)
     assert "window" in lab.Model(tiny.hf_model("mistral", sliding_window=16), None).path_reason
+
+
+@pytest.mark.parametrize(
+    ("kind", "obstacle"),
+    [
+        ("gemma2", "cap their attention scores"),
+        ("gpt_oss", "have attention sinks"),
+        ("deepseek_v3", "have keys and values of different sizes"),
+        ("llama", None),
+    ],
+)
+def test_the_reason_names_what_keeps_a_model_from_flash_attention(kind, obstacle):
+    remark = f"; it never uses flash attention in layers that {obstacle}" if obstacle else ""
+    assert lab.Model(tiny.hf_model(kind), None).path_reason == f"packed rows match the stock model{remark}"

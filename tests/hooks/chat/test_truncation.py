@@ -1,5 +1,6 @@
 """`top_k` and `top_p` keep the tokens that the warpers of stock transformers keep."""
 
+import numpy as np
 import pytest
 import torch
 from scipy import stats
@@ -21,7 +22,17 @@ def warped(logits, top_k, top_p):
 @pytest.mark.parametrize("top_p", [1e-9, 0.3, 0.95, 1.0])
 def test_the_same_tokens_are_kept_as_in_transformers(top_k, top_p):
     logits = 3 * torch.randn(50, 1000, generator=torch.Generator().manual_seed(0))
-    assert torch.equal(truncate(logits, top_k, top_p), warped(logits, top_k, top_p))
+    top_ks = np.full(len(logits), top_k or logits.shape[1])
+    assert torch.equal(truncate(logits, top_ks, np.full(len(logits), top_p)), warped(logits, top_k, top_p))
+
+
+def test_rows_with_different_settings_keep_the_same_tokens_as_each_alone():
+    settings = [(None, 0.3), (7, 1.0), (1, 0.9), (None, 1.0), (40, 0.5)]
+    logits = 30 * torch.randn(len(settings), 1000, generator=torch.Generator().manual_seed(0))
+    top_ks = np.array([top_k or 1000 for top_k, _ in settings])
+    top_ps = np.array([top_p for _, top_p in settings])
+    expected = [warped(row[None], *setting) for row, setting in zip(logits, settings, strict=True)]
+    assert torch.equal(truncate(logits, top_ks, top_ps), torch.cat(expected))
 
 
 def test_each_rows_samples_follow_its_edits_then_temperature_then_truncation(wrap):

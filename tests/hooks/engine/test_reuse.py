@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import lab
 from tests import solo, tiny
@@ -82,6 +83,38 @@ def test_logits_are_formed_only_where_they_are_read(wrap):
     with watch.tokens_through(model.hf_model) as generating:
         model.generate(UNEQUAL, 2)
     assert (scoring["head"], generating["head"]) == (6, 6)
+
+
+@pytest.mark.parametrize(
+    ("options", "n_tokens"),
+    [
+        ({}, 3),
+        ({"edits": steer(1)}, 3),
+        ({"edits": steer(2)}, 3),
+        ({"edits": [lab.Apply(torch.tanh, 1)]}, 3),
+        ({"edits": [lab.Apply(torch.tanh, 2)]}, 17),
+        ({"layers": [2], "at": "mean_prompt"}, 17),
+    ],
+)
+def test_the_last_mlp_runs_only_where_logits_are_read_unless_the_user_sees_its_block(options, n_tokens, model):
+    with FlopCounterMode(display=False) as counter:
+        model.generate(UNEQUAL, 1, **options)
+    in_mlps = {name: sum(counts.values()) for name, counts in counter.get_flop_counts().items() if name.endswith("mlp")}
+    assert in_mlps["LlamaForCausalLM.model.layers.2.mlp"] == n_tokens * 2 * 3 * tiny.WIDTH * 48
+
+
+@pytest.mark.parametrize("site", ["residual", "attention", "mlp"])
+def test_edits_of_the_last_block_act_while_its_mlp_skips_tokens(site, model):
+    edits = [[lab.Clamp(tiny.vector(n), 2, 9.0, site=site), lab.WeightNoise(0.05, n % 2)] for n in range(4)]
+    for row_edits, logits in zip(edits, model.logits([PROMPT] * 4, edits=edits), strict=True):
+        weighted = solo.with_weights(model.hf_model, row_edits)
+        solo.assert_close(logits, solo.forward(weighted, PROMPT, row_edits[:1])[0][-1])
+
+
+def test_an_observer_sees_the_last_blocks_true_output_for_every_token(model):
+    with watch.outputs_of(solo.blocks(model.hf_model)[-1]) as passes:
+        model.generate([PROMPT], 1)
+    solo.assert_close(passes[0], solo.forward(model.hf_model, PROMPT)[1][2])
 
 
 def test_no_pass_exceeds_the_token_budget(wrap):

@@ -6,7 +6,7 @@ alone, they come from a follower, which runs outside the batch. Both are fed the
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -21,9 +21,9 @@ from lab.hooks.attention.taps import listening
 from lab.hooks.engine.batch import Batch
 from lab.hooks.engine.decoding import Decoding
 from lab.hooks.engine.edits.logits import apply_changes
-from lab.hooks.engine.indexing import to_device_of
+from lab.hooks.engine.indexing import floats_on_device_of, to_device_of
 from lab.hooks.engine.reads import LAST_PROMPT
-from lab.hooks.engine.rows import Ints, LogitChange, Row
+from lab.hooks.engine.rows import Amplification, Ints, LogitChange, Row
 
 if TYPE_CHECKING:
     from lab.hooks.engine.local import LocalEngine
@@ -75,7 +75,7 @@ class EditedDecoding(Decoding):
             row = self.rows[indices[0]]
             group = self._among_live(logits, indices)
             references = {reference: self._reference_logits(reference, indices, logits) for reference in row.references}
-            edited[group] = apply_changes(row.logit_changes, edited[group], references)
+            edited[group] = apply_changes(self._changes_of(indices, logits), edited[group], references)
         tokens = super().choose(edited)
         return tokens[self._among_live(logits, self._leaders[self.live])]
 
@@ -96,14 +96,25 @@ class EditedDecoding(Decoding):
         return logits[self._among_live(logits, [self._twins[index] for index in indices])]
 
     def _live_groups(self) -> list[list[int]]:
-        """Group the live rows that have the same edits. A user's function sees one row at a time."""
-        groups: dict[int | tuple[LogitChange, ...], list[int]] = defaultdict(list)
+        """Group the live rows whose edits differ only in their alphas. A user's function sees one row at a time."""
+        groups: dict[Hashable, list[int]] = defaultdict(list)
         for index in self.live.tolist():
-            row = self.rows[index]
-            if row.logit_changes:
-                has_function = any(callable(change) for change in row.logit_changes)
-                groups[index if has_function else row.logit_changes].append(index)
+            changes = self.rows[index].logit_changes
+            references = tuple(change.against for change in changes if isinstance(change, Amplification))
+            if changes:
+                groups[references if len(references) == len(changes) else index].append(index)
         return list(groups.values())
+
+    def _changes_of(self, group: Sequence[int], like: Tensor) -> list[LogitChange]:
+        """Give the changes of a group, in which each alpha has a value for each row."""
+        joined = []
+        for changes in zip(*(self.rows[index].logit_changes for index in group), strict=True):
+            first = changes[0]
+            if isinstance(first, Amplification):
+                alphas = np.array([[change.alpha] for change in changes])
+                first = Amplification(floats_on_device_of(like, alphas), first.against)
+            joined.append(first)
+        return joined
 
 
 class _Follower:
@@ -145,7 +156,7 @@ class _CachedFollower(_Follower):
     def _next_logits(self, decoding: Decoding) -> Tensor:
         batch = self._batch
         live = np.searchsorted(list(self._rows), self._live)
-        with batch.running(self._path.attention):
+        with self._path.running(batch):
             if decoding.step == 0:
                 logits, index = self._path.logits(batch, live, batch.lengths - 1, self._cache)
                 return logits[index]

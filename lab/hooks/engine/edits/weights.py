@@ -16,7 +16,9 @@ from lab.hooks.engine.indexing import to_device_of
 from lab.hooks.engine.rows import Factors, Ints, Layout, Row, WeightChange
 
 # If runs are shorter than this on average, a call for each run costs more than gathering them for one call.
-_MIN_TOKENS_PER_RUN = 16
+_MIN_TOKENS_PER_RUN_ON_CPU = 16
+# A GPU takes as long to launch a call as to gather hundreds of tokens.
+_MIN_TOKENS_PER_RUN_ON_GPU = 512
 # The gathered table is padded to its largest group. It is not used if it needs more slots than this.
 _MAX_SLOTS_PER_TOKEN = 8
 _NO_CHANGE = -1
@@ -33,7 +35,7 @@ class _Run(NamedTuple):
 class _TokenGroups:
     """Groups a pass's tokens by the change that acts on them, both as runs and as a padded table [changes, width]."""
 
-    def __init__(self, change_of_token: Ints, n_changes: int, may_stack: bool) -> None:
+    def __init__(self, change_of_token: Ints, n_changes: int, may_stack: bool, on_cpu: bool) -> None:
         # With a value that no token has at both ends, the first and last tokens are edges too.
         edges = np.flatnonzero(np.diff(change_of_token, prepend=_NO_CHANGE - 1, append=_NO_CHANGE - 1)).tolist()
         runs = (_Run(int(change_of_token[start]), start, stop) for start, stop in pairwise(edges))
@@ -52,7 +54,8 @@ class _TokenGroups:
         self.is_in_table_order = has_no_padding and np.array_equal(self.table, np.arange(len(change_of_token)))
         """Whether the pass's tokens already lie as the table does, so that nothing needs to be gathered."""
 
-        has_short_runs = len(self.runs) > 2 and len(edited) < _MIN_TOKENS_PER_RUN * len(self.runs)
+        min_tokens_per_run = _MIN_TOKENS_PER_RUN_ON_CPU if on_cpu else _MIN_TOKENS_PER_RUN_ON_GPU
+        has_short_runs = len(self.runs) > 2 and len(edited) < min_tokens_per_run * len(self.runs)
         is_dense = len(self.table) <= _MAX_SLOTS_PER_TOKEN * len(edited)
         self.uses_table = may_stack and has_short_runs and is_dense
 
@@ -76,16 +79,16 @@ class _BranchRound:
 
     def add(self, name: str, inputs: Tensor, outputs: Tensor, layout: Layout) -> None:
         """Add each token's branch to `outputs`, in place. Both tensors are [tokens, features]."""
-        groups = self._groups(layout)
+        groups = self._groups(layout, inputs.is_cpu)
         if groups.uses_table:
             self._add_stacked(name, inputs, outputs, groups)
         else:
             self._add_by_run(name, inputs, outputs, groups)
 
-    def _groups(self, layout: Layout) -> _TokenGroups:
+    def _groups(self, layout: Layout, on_cpu: bool) -> _TokenGroups:
         """Group the tokens once for each pass, and not for each module."""
         if self._latest_groups is None or self._latest_groups[0] is not layout:
-            groups = _TokenGroups(self.change_of_row[layout.rows], len(self._changes), self._may_stack)
+            groups = _TokenGroups(self.change_of_row[layout.rows], len(self._changes), self._may_stack, on_cpu)
             self._latest_groups = (layout, groups)
         return self._latest_groups[1]
 

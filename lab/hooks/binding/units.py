@@ -1,7 +1,7 @@
-"""The arithmetic of the edits of activations, and the choice of the heads or neurons that it acts on."""
+"""Chooses the heads or neurons that an edit acts on, and states the edit's effect on the whole width of its site."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,11 +10,8 @@ from torch import Tensor
 
 from lab.errors import InputError
 from lab.hooks.checks import indices
-from lab.hooks.engine.rows import Ints
+from lab.hooks.engine.rows import Addition, Clamping, Replacement
 from lab.hooks.introspection.observation import Shape
-
-Transform = Callable[[Tensor, Ints], Tensor]
-"""Takes the activations of some tokens and their positions, and returns the edited activations."""
 
 
 class UnitSelection(NamedTuple):
@@ -63,16 +60,32 @@ class UnitSelection(NamedTuple):
             return values
         raise self._wrong_shape(list(values.shape if shape_in_error is None else shape_in_error))
 
-    def addend(self, vector: Tensor, scale: Any) -> Tensor:
-        """Return one flat vector that is `scale * vector` on the chosen units, and zero on the rest."""
-        scaled = (vector * scale).expand(self.shape)
-        if self.chosen is None:
-            return scaled.flatten()
-        return torch.zeros(self.site_shape).index_copy(0, torch.tensor(self.chosen), scaled).flatten()
+    def addition(self, vector: Tensor, scale: Any) -> Addition:
+        """Make the effect that adds `scale * vector` to the chosen units."""
+        return Addition(self._widened((vector * scale)[None])[0])
 
-    def restricted(self, transform: Transform) -> Transform:
-        """Turn a transform of the chosen units into one of the flat [tokens, width] that the engine passes."""
-        return partial(_transform_units, self, transform)
+    def clamping(self, vector: Tensor, value: Any) -> Clamping:
+        """Make the effect that sets the component along `vector`. A vector of one head's size clamps each head."""
+        unit_vector = self._widened((vector / vector.norm())[None])
+        n_parts = 1 if vector.ndim == len(self.site_shape) else self.site_shape[0]
+        return Clamping(unit_vector.view(n_parts, -1), torch.as_tensor(value, dtype=torch.float32))
+
+    def replacement(self, values: Tensor) -> Replacement:
+        """Make the effect that puts values [positions, ...] in place of the chosen units."""
+        return Replacement(self._widened(values), self._widened(torch.ones(1, dtype=torch.bool))[0])
+
+    def restricted(self, function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """Turn the user's function of the chosen units into one of the flat [tokens, width] that the engine passes."""
+        return partial(_call_on_units, self, function)
+
+    def _widened(self, values: Tensor) -> Tensor:
+        """Turn [n, ...] into [n, the site's width], with zeros on the other units. Missing axes are broadcast."""
+        missing_axes = (1,) * (1 + len(self.shape) - values.ndim)
+        on_chosen = values.reshape(len(values), *missing_axes, *values.shape[1:]).expand(-1, *self.shape)
+        if self.chosen is None:
+            return on_chosen.flatten(1)
+        zeros = values.new_zeros(len(values), *self.site_shape)
+        return zeros.index_copy(1, torch.tensor(self.chosen), on_chosen).flatten(1)
 
     def _wrong_shape(self, shape: list[int]) -> InputError:
         if len(self.site_shape) == 1 and self.chosen is None:
@@ -85,40 +98,16 @@ class UnitSelection(NamedTuple):
         )
 
 
-def _transform_units(units: UnitSelection, transform: Transform, hidden: Tensor, positions: Ints) -> Tensor:
+def _call_on_units(units: UnitSelection, function: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
     by_unit = hidden.unflatten(1, units.site_shape)
     if units.chosen is None:
-        return transform(by_unit, positions).flatten(1)
+        return _checked_call(function, by_unit).flatten(1)
     chosen = torch.tensor(units.chosen).to(hidden.device, non_blocking=True)
-    edited = transform(by_unit.index_select(1, chosen), positions)
+    edited = _checked_call(function, by_unit.index_select(1, chosen))
     return by_unit.index_copy(1, chosen, edited.to(by_unit)).flatten(1)
 
 
-# Each function below becomes a `Transform` once its leading arguments are bound.
-
-
-def clamp(unit_vector: Tensor, value: Any, hidden: Tensor, _positions: Ints) -> Tensor:
-    """Return `h + (value - h . u) * u`. If the vector `u` has one head's size, each head is clamped by itself."""
-    unit_vector = unit_vector.to(hidden.device)
-    hidden = hidden.float()
-    component = hidden.flatten(-unit_vector.ndim) @ unit_vector.flatten()
-    vector_axes = (1,) * unit_vector.ndim
-    shortfall = (value - component).view(*component.shape, *vector_axes)
-    return hidden + shortfall * unit_vector
-
-
-def fill(values: Tensor, hidden: Tensor, _positions: Ints) -> Tensor:
-    """Give every token the same values."""
-    return values.expand_as(hidden)
-
-
-def patch(values: Tensor, index_by_position: Mapping[int, int], _hidden: Tensor, positions: Ints) -> Tensor:
-    """Give each token the entry of `values` that belongs to its position."""
-    return values[[index_by_position[position] for position in positions.tolist()]]
-
-
-def call(function: Callable[[Tensor], Tensor], hidden: Tensor, _positions: Ints) -> Tensor:
-    """Call the user's function, and check what it returns."""
+def _checked_call(function: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
     result = function(hidden)
     if not isinstance(result, Tensor) or result.shape != hidden.shape:
         raise InputError(f"the function given to Apply must return a tensor of its input's shape, {list(hidden.shape)}")

@@ -1,0 +1,192 @@
+"""Each faster kernel against the stock module, with thresholds shrunk so that tiny models use it."""
+
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.models.llama import modeling_llama
+
+import lab
+from lab.hooks.engine.kernels import cpu, linear
+from tests import solo, tiny
+from tests.hooks.watch import observer
+
+pytestmark = pytest.mark.skipif(not linear._has_both_libraries(), reason="this torch lacks MKL or oneDNN")
+
+
+@pytest.fixture(params=[("mkl", True), ("mkldnn", True), ("mkldnn", False)], ids=["MKL", "oneDNN", "oneDNN unpacked"])
+def library(request, monkeypatch):
+    """Makes every linear layer use one library on any processor, and gives the name of its operators."""
+    name, packs = request.param
+    monkeypatch.setattr(linear, "prefers_onednn", lambda: name == "mkldnn")
+    monkeypatch.setattr(linear, "_MIN_WEIGHTS", 1)
+    monkeypatch.setattr(linear, "_MIN_PASSES_TO_PACK", 0 if packs else 10**9)
+    return name
+
+
+class Operators(TorchDispatchMode):
+    """Counts calls by their library, and by their operator."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = Counter()
+
+    def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
+        self.calls.update([function.namespace, function.overloadpacket.__name__])
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("strided", [False, True])
+def test_the_product_equals_the_stock_layers_for_any_number_of_tokens(bias, strided, library):
+    layer = nn.Linear(424, 200, bias=bias)
+    if strided:
+        layer.weight.data = layer.weight.T.contiguous().T
+    fast = linear.FastLinear(layer, packs=not linear._MIN_PASSES_TO_PACK)
+    for tokens in [0, 1, 4, 5, 64, 65, 256, 1100]:
+        inputs = tiny.vector(0, tokens * 848).view(1, tokens, 848)[..., ::2]
+        with torch.no_grad():
+            torch.testing.assert_close(fast(inputs if strided else inputs.contiguous()), layer(inputs))
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma2", "gpt_neox", "qwen2_moe", "lfm2"])
+def test_steered_generation_equals_solo_runs(kind, library):
+    hf = tiny.hf_model(kind)
+    model = lab.Model(hf, None)
+    prompts = [tiny.ids(3 + 4 * seed, seed) for seed in range(6)]
+    edits = [[lab.Steer(tiny.vector(n), n % 2, 2.0, site="mlp")] for n in range(len(prompts))]
+    with Operators() as operators:
+        rows = model.generate(prompts, 4, edits=edits, layers=[2], at="all")
+    assert operators.calls[library]
+    for prompt, row_edits, row in zip(prompts, edits, rows, strict=True):
+        assert row.token_ids == solo.greedy(hf, prompt, 4, row_edits)
+        solo.assert_close(row.activations[2], solo.forward(hf, prompt + row.token_ids, row_edits, len(prompt))[1][2])
+
+
+def test_a_weight_that_changes_between_two_calls_is_packed_anew(library):
+    hf = tiny.hf_model()
+    model = lab.Model(hf, None)
+    model.capture([tiny.ids(30)])
+    hf.model.layers[0].mlp.up_proj.weight.data *= 2
+    solo.assert_close(model.capture([tiny.ids(30)], [2], "all")[2][0], solo.forward(hf, tiny.ids(30))[1][2])
+
+
+@pytest.mark.parametrize(
+    ("n_rows", "new_tokens", "free_bytes", "packs"),
+    [(4, 30, 2**40, True), (3, 30, 2**40, False), (4, 5, 2**40, False), (4, 30, 2**17, False)],
+    ids=["long", "few rows", "few tokens", "little memory"],
+)
+def test_only_a_long_call_with_memory_to_spare_packs_each_weight_once(
+    n_rows, new_tokens, free_bytes, packs, monkeypatch
+):
+    monkeypatch.setattr(linear, "prefers_onednn", lambda: False)
+    monkeypatch.setattr(linear, "_MIN_WEIGHTS", 1)
+    memory = linear.psutil.virtual_memory()._replace(available=free_bytes)
+    monkeypatch.setattr(linear.psutil, "virtual_memory", lambda: memory)
+    model = lab.Model(tiny.hf_model(), None, token_budget=1000)
+    with Operators() as operators:
+        model.generate([tiny.ids(5, seed) for seed in range(n_rows)], new_tokens)
+    assert operators.calls["_mkl_reorder_linear_weight"] == (7 * tiny.LAYERS + 1 if packs else 0)
+
+
+def test_training_and_a_model_with_the_users_hook_stay_stock(library, tmp_path):
+    model = lab.Model(tiny.hf_model(), tiny.tokenizer())
+    chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello to you"}]
+    lab.train_lora(model, [chat], tmp_path / "warm", epochs=1)
+    with Operators() as operators:
+        lab.train_lora(model, [chat], tmp_path / "adapter", epochs=1)
+        with model.hf_model.model.layers[0].register_forward_hook(lambda *_: None):
+            model.generate([tiny.ids(30)], 2)
+    assert operators.calls["silu"] and not operators.calls[library] and not operators.calls["silu_"]
+
+
+def test_an_observer_keeps_the_gates_true_output():
+    hf = tiny.hf_model()
+    model = lab.Model(hf, None)
+    gate = hf.model.layers[0].mlp.gate_proj
+    kept = []
+    with gate.register_forward_hook(observer(lambda _module, args, output: kept.append((args[0], output)))):
+        model.capture([tiny.ids(9)])
+    ((inputs, output),) = kept
+    torch.testing.assert_close(output, gate(inputs))
+
+
+def test_the_model_is_as_found_after_an_error(library):
+    hf = tiny.hf_model()
+    model = lab.Model(hf, None)
+    rotary = modeling_llama.apply_rotary_pos_emb
+    with pytest.raises(ZeroDivisionError):
+        model.capture([tiny.ids(30)], edits=[lab.Apply(lambda _: 1 / 0, 1)])
+    assert not any("forward" in vars(module) for module in hf.modules())
+    assert modeling_llama.apply_rotary_pos_emb is rotary
+
+
+def test_forwards_are_as_found_after_an_error_and_the_users_own_is_used(library):
+    hf = tiny.hf_model()
+    patched = hf.model.layers[0].mlp.up_proj
+    own = patched.forward = lambda inputs: 2 * nn.Linear.forward(patched, inputs)
+    model = lab.Model(hf, None)
+    solo.assert_close(model.capture([tiny.ids(30)], [2], "all")[2][0], solo.forward(hf, tiny.ids(30))[1][2])
+    with pytest.raises(ZeroDivisionError):
+        model.capture([tiny.ids(30)], edits=[lab.Apply(lambda _: 1 / 0, 1)])
+    assert [vars(module)["forward"] for module in hf.modules() if "forward" in vars(module)] == [own]
+
+
+@pytest.mark.parametrize(("kind", "taken"), [("llama", True), ("qwen3", True), ("cohere", False), ("gpt_neox", False)])
+def test_only_llamas_rotation_is_replaced(kind, taken):
+    """Cohere pairs neighbouring entries of a head, and GPT-NeoX rotates only a part of each head."""
+    hf = tiny.hf_model(kind)
+    model = lab.Model(hf, None)
+    with Operators() as operators:
+        captured = model.capture([tiny.ids(9)], [2], "all")
+    assert model._engine.path.fast_kernels and bool(operators.calls["addcmul_"]) == taken
+    solo.assert_close(captured[2][0], solo.forward(hf, tiny.ids(9))[1][2])
+
+
+def test_the_users_own_rotation_is_called(monkeypatch):
+    model = lab.Model(tiny.hf_model(), None)
+    stock_rotation = modeling_llama.apply_rotary_pos_emb
+    lengths = []
+
+    def own_rotation(query, *rest):
+        lengths.append(query.shape[2])
+        return stock_rotation(query, *rest)
+
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", own_rotation)
+    model.capture([tiny.ids(9)])
+    assert lengths == [9] * tiny.LAYERS
+
+
+@pytest.mark.parametrize("kind", ["llama", "llama4_text"])
+def test_a_kernel_with_wrong_results_is_not_used(kind, monkeypatch):
+    monkeypatch.setattr(cpu, "_swiglu_in_place", lambda mlp, x: -type(mlp).forward(mlp, x))
+    monkeypatch.setattr(cpu.stock, "is_swiglu", lambda module: hasattr(module, "gate_proj"))
+    hf = tiny.hf_model(kind)
+    model = lab.Model(hf, None)
+    assert model.path == ("packed" if kind == "llama" else "padded")
+    assert "the faster kernels failed" in model.path_reason
+    solo.assert_close(model.capture([tiny.ids(9)], [2], "all")[2][0], solo.forward(hf, tiny.ids(9))[1][2])
+
+
+@pytest.mark.parametrize(("kind", "taken"), [("llama", True), ("qwen2", True), ("gemma", False), ("gpt2", False)])
+def test_only_llamas_norm_is_replaced_and_it_equals_the_stock_one(kind, taken):
+    hf, inputs = tiny.hf_model(kind), 50 * tiny.vector(0, 5 * tiny.WIDTH).view(1, 5, -1)
+    norm = next(part for part in solo.blocks(hf)[0].children() if "Norm" in type(part).__name__)
+    norm.weight.data = tiny.vector(1)
+    anatomy, expected = lab.Model(hf, None)._anatomy, norm(inputs)
+    with torch.no_grad(), cpu.cpu_kernels(anatomy, is_observed=False):
+        assert ("forward" in vars(norm)) == taken
+        torch.testing.assert_close(norm(inputs), expected)
+
+
+def test_gpt2s_activation_is_replaced_and_equals_the_stock_one():
+    hf = tiny.hf_model("gpt2")
+    activation = hf.transformer.h[0].mlp.act
+    inputs = torch.linspace(-30, 30, 1001)
+    expected = activation(inputs)
+    anatomy = lab.Model(hf, None)._anatomy
+    with torch.no_grad(), cpu.cpu_kernels(anatomy, is_observed=False):
+        assert "forward" in vars(activation)
+        torch.testing.assert_close(activation(inputs), expected)
