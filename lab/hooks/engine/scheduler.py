@@ -18,6 +18,8 @@ _MAX_CPU_TOKENS = 49_152
 _MAX_GPU_TOKENS = 262_144
 # Past this, a batch's cache takes longer to page in than its further rows save in decoding.
 _MAX_CPU_PROMPT_TOKENS = 12_288
+# The padded path runs all its prompts in one pass. Past this, its temporaries outgrow the processor's cache.
+_MAX_PADDED_CPU_PROMPT_TOKENS = 4096
 # The other half allows for errors in the estimate, and for fragmentation.
 _SHARE_OF_FREE_MEMORY = 0.5
 # These are the fixed cost of a forward pass, as the number of tokens that take as long.
@@ -111,7 +113,9 @@ class Scheduler:
     def take(self, rows: Sequence[Row], path: ExecutionPath, work: Workload, budget: int) -> tuple[int, int]:
         """Give how many of the ordered rows fit in the next batch, which is at least one, and their cost in tokens."""
         on_cpu = self._anatomy.device.type == "cpu"
-        max_prompt_tokens = _MAX_CPU_PROMPT_TOKENS if on_cpu else math.inf
+        max_prompt_tokens = math.inf
+        if on_cpu:
+            max_prompt_tokens = _MAX_PADDED_CPU_PROMPT_TOKENS if isinstance(path, Padded) else _MAX_CPU_PROMPT_TOKENS
         max_padding = 0
         if isinstance(path, Padded) and path.may_pad:
             # Padding is worth its time until it costs more than the passes of one more batch would.

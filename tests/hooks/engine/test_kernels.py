@@ -40,12 +40,15 @@ class Operators(TorchDispatchMode):
 
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("strided", [False, True])
-def test_the_product_equals_the_stock_layers_for_any_number_of_tokens(bias, strided, library):
+@pytest.mark.parametrize("packs", [False, True])
+@pytest.mark.parametrize("uses_onednn", [False, True])
+def test_the_product_equals_the_stock_layers_for_any_number_of_tokens(bias, strided, packs, uses_onednn, monkeypatch):
+    monkeypatch.setattr(linear, "prefers_onednn", lambda: uses_onednn)
     layer = nn.Linear(424, 200, bias=bias)
     if strided:
         layer.weight.data = layer.weight.T.contiguous().T
-    fast = linear.FastLinear(layer, packs=not linear._MIN_PASSES_TO_PACK)
-    for tokens in [0, 1, 4, 5, 64, 65, 256, 1100]:
+    fast = linear.FastLinear(layer, packs)
+    for tokens in [0, 1, 3, 4, 63, 64, 256, 1100]:
         inputs = tiny.vector(0, tokens * 848).view(1, tokens, 848)[..., ::2]
         with torch.no_grad():
             torch.testing.assert_close(fast(inputs if strided else inputs.contiguous()), layer(inputs))
@@ -170,14 +173,14 @@ def test_a_kernel_with_wrong_results_is_not_used(kind, monkeypatch):
     solo.assert_close(model.capture([tiny.ids(9)], [2], "all")[2][0], solo.forward(hf, tiny.ids(9))[1][2])
 
 
-@pytest.mark.parametrize(("kind", "taken"), [("llama", True), ("qwen2", True), ("gemma", False), ("gpt2", False)])
-def test_only_llamas_norm_is_replaced_and_it_equals_the_stock_one(kind, taken):
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma", "qwen3_5_text", "cohere", "gpt2"])
+def test_only_rms_norms_are_replaced_and_they_equal_the_stock_ones(kind):
     hf, inputs = tiny.hf_model(kind), 50 * tiny.vector(0, 5 * tiny.WIDTH).view(1, 5, -1)
     norm = next(part for part in solo.blocks(hf)[0].children() if "Norm" in type(part).__name__)
     norm.weight.data = tiny.vector(1)
     anatomy, expected = lab.Model(hf, None)._anatomy, norm(inputs)
     with torch.no_grad(), cpu.cpu_kernels(anatomy, is_observed=False):
-        assert ("forward" in vars(norm)) == taken
+        assert ("forward" in vars(norm)) == (kind not in ("cohere", "gpt2"))
         torch.testing.assert_close(norm(inputs), expected)
 
 

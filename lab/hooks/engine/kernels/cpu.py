@@ -25,19 +25,31 @@ def cpu_kernels(anatomy: Anatomy, is_observed: bool) -> Iterator[None]:
 def _forwards(anatomy: Anatomy, is_observed: bool) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
     for module in anatomy.blocks.modules():
         if stock.is_llama_rms_norm(module) and module.weight.dtype == torch.float32:
-            yield module, partial(_rms_norm, module)
+            yield module, partial(_llama_rms_norm, module)
+        elif stock.is_gemma_rms_norm(module):
+            yield module, partial(_gemma_rms_norm, module)
         elif stock.is_swiglu(module) and not is_observed:
             yield module, partial(_swiglu_in_place, module)
         elif type(module) is NewGELUActivation and stock.has_stock_forward(module):
             yield module, _tanh_gelu
 
 
-def _rms_norm(module: Any, hidden_states: Tensor) -> Tensor:
-    """Compute RMSNorm with one temporary of the input's size, where transformers makes three."""
+def _llama_rms_norm(module: Any, hidden_states: Tensor) -> Tensor:
     if hidden_states.dtype != torch.float32:
         return type(module).forward(module, hidden_states)
-    variance = torch.linalg.vector_norm(hidden_states, dim=-1, keepdim=True).square_() / hidden_states.shape[-1]
-    return (hidden_states * (variance + module.variance_epsilon).rsqrt_()).mul_(module.weight)
+    return _rms_norm(hidden_states, module.weight, module.variance_epsilon)
+
+
+def _gemma_rms_norm(module: Any, x: Tensor) -> Tensor:
+    if x.dtype != torch.float32:
+        return type(module).forward(module, x)
+    return _rms_norm(x, 1.0 + module.weight.float(), module.eps)
+
+
+def _rms_norm(hidden: Tensor, gains: Tensor, epsilon: float) -> Tensor:
+    """Compute RMSNorm with one temporary of the input's size, where transformers makes three."""
+    variance = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square_() / hidden.shape[-1]
+    return (hidden * (variance + epsilon).rsqrt_()).mul_(gains)
 
 
 def _swiglu_in_place(mlp: Any, x: Tensor) -> Tensor:

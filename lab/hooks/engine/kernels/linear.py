@@ -16,15 +16,15 @@ from lab.hooks.introspection.anatomy import Anatomy
 # A linear layer with fewer weights keeps torch's own product.
 _MIN_WEIGHTS = 2**16
 # Packing a model's weights takes about as long as packed weights save in this many passes.
-_MIN_PASSES_TO_PACK = 18
+_MIN_PASSES_TO_PACK = 30
 # Packed weights are a second copy, and a batch may take half of the free memory.
 _MAX_SHARE_OF_FREE_MEMORY = 0.25
 # A product with fewer tokens only streams its weights, and packing them saves nothing.
 MIN_TOKENS_FOR_PACKED = 4
 # The libraries lay the weights out for a number of tokens. This one served every other number well.
 _TOKENS_TO_PACK_FOR = 256
-# For this many tokens, oneDNN is faster with its operands swapped.
-_FEW_TOKENS = range(5, 65)
+# For this many tokens and weights that are not packed, oneDNN is faster than MKL on every processor that we tried.
+_FEW_TOKENS = range(4, 64)
 
 
 def faster_linear_layers(anatomy: Anatomy, n_passes: int) -> AbstractContextManager[None]:
@@ -33,12 +33,11 @@ def faster_linear_layers(anatomy: Anatomy, n_passes: int) -> AbstractContextMana
     A matrix library copies a weight into a layout of its own in every product. A long call does that once instead,
     which is called packing. The copies end with the call, because a user may change a weight between two calls.
     """
-    wants_to_pack = n_passes >= _MIN_PASSES_TO_PACK and _has_both_libraries()
-    if anatomy.device.type != "cpu" or not (wants_to_pack or prefers_onednn()):
+    if anatomy.device.type != "cpu" or not _has_both_libraries():
         return nullcontext()
     layers: list[Any] = [module for module in anatomy.model.modules() if _is_large_cpu_linear(module)]
     n_bytes = sum(layer.weight.nbytes for layer in layers)
-    packs = wants_to_pack and n_bytes <= _MAX_SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available
+    packs = n_passes >= _MIN_PASSES_TO_PACK and n_bytes <= _MAX_SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available
     return stock.replaced_forwards({layer: FastLinear(layer, packs) for layer in layers})
 
 
@@ -79,7 +78,7 @@ class FastLinear:
         inputs = input.reshape(-1, input.shape[-1])
         if self._packs and len(inputs) >= MIN_TOKENS_FOR_PACKED:
             outputs = self._packed_product(inputs)
-        elif prefers_onednn():
+        elif prefers_onednn() or len(inputs) in _FEW_TOKENS:
             outputs = self._onednn_product(inputs)
         else:
             outputs = F.linear(inputs, self._weight, self._bias)
@@ -95,7 +94,7 @@ class FastLinear:
         return torch.ops.mkl._mkl_linear.default(inputs, self._packed_weight, self._weight, self._bias, len(inputs))
 
     def _onednn_product(self, inputs: Tensor) -> Tensor:
-        if len(inputs) in _FEW_TOKENS and self._bias is None:
+        if prefers_onednn() and len(inputs) in _FEW_TOKENS and self._bias is None:
             # oneDNN packs its second operand on every call, so that had better be the small one.
             return _onednn_linear(self._weight, inputs, None).T.contiguous()
         return _onednn_linear(inputs, self._weight, self._bias)

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 from transformers.activations import SiLUActivation
+from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama import modeling_llama
 
 Forwards = Mapping[nn.Module, Callable[..., Any]]
@@ -38,6 +39,12 @@ def is_plain_linear(module: nn.Module) -> bool:
 
 def is_llama_rms_norm(module: nn.Module) -> bool:
     return has_stock_forward(module) and _is_copy(type(module).forward, modeling_llama.LlamaRMSNorm.forward)
+
+
+def is_gemma_rms_norm(module: nn.Module) -> bool:
+    """Recognise the RMSNorm of Gemma and Qwen3.5, which multiplies by `1 + weight`."""
+    has_same_forward = has_stock_forward(module) and _is_copy(type(module).forward, GemmaRMSNorm.forward)
+    return has_same_forward and _is_copy(module._norm, GemmaRMSNorm._norm)
 
 
 def is_swiglu(module: Any) -> bool:
