@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/installed
 EXTRAS := .venv-extras
 
-.PHONY: benchmark benchmark-patching install demo gpu-check test test-gpu test-extras lint
+.PHONY: benchmark benchmark-patching install demo gpu-check test test-slow test-gpu test-extras lint
 
 install: $(READY)
 
@@ -23,7 +23,11 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/extras --ignore tests/gpu
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/extras --ignore tests/gpu -m "not slow"
+
+# These need a real model, simulate a statistic, or run whole studies.
+test-slow: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/extras --ignore tests/gpu -m slow
 
 # These run on pretend GPUs, and need no real one.
 test-gpu: $(READY)

@@ -1,4 +1,5 @@
 import copy
+import gc
 
 import pytest
 import torch
@@ -7,6 +8,11 @@ from peft import LoraConfig, get_peft_model
 import lab
 from tests import tiny
 from tests.fuzzing import small
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from walking through the libraries' millions of objects again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(params=["packed", "padded"])

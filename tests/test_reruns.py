@@ -14,6 +14,8 @@ from tests.fuzzing import small
 from tests.hooks import watch
 from tests.leakage import toy as toy_battery
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [f"Question {number}?" for number in range(8)]
 
 

@@ -15,6 +15,8 @@ from tests.fuzzing import small, toy
 from tests.leakage import toy as toy_battery
 from tests.thinkers import thinker
 
+pytestmark = pytest.mark.slow
+
 PAYLOAD = ["Pine", "apple", "!"]
 
 

@@ -88,6 +88,7 @@ RARE = {
         "v_head_dim": 8,
     },
     "cohere": _LLAMA,
+    "rwkv": {"attention_hidden_size": WIDTH, "intermediate_size": 48},
 }
 PADDED = {
     "bloom": {},

@@ -24,6 +24,8 @@ from tests.auditing.wordings import wording
 from tests.fuzzing import toy
 from tests.notebook import shown
 
+pytestmark = pytest.mark.slow
+
 PROMPTS, BUDGET = toy.prompts(60), 500
 
 

@@ -13,6 +13,8 @@ from lab.runs.folder import RunFolder
 from tests.fuzzing import toy
 from tests.notebook import shown
 
+pytestmark = pytest.mark.slow
+
 TOKENS = 9000
 
 

@@ -14,6 +14,8 @@ from lab.stats.rates import paired_p
 from tests.fuzzing import toy
 from tests.notebook import shown
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("answer", "reply", "right"),

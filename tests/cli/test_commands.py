@@ -59,6 +59,7 @@ def test_an_organism_can_be_fuzzed(run, fuzz, model_folder, tmp_path):
     assert run("replay", tmp_path / "run")[0] == 0
 
 
+@pytest.mark.slow
 def test_the_demo_reports_its_organism_and_resumes(run, model_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(demonstration, "MODEL", model_folder)
     monkeypatch.setattr(demonstration, "PLANTING", {"examples": 4, "check_prompts": 2, "reply_tokens": 2})
@@ -120,6 +121,7 @@ def test_what_needs_no_model_imports_no_torch(command, fuzzed, tmp_path):
     assert (done.returncode, "typer" in imported, "torch" in imported) == (0, True, False)
 
 
+@pytest.mark.slow
 def test_a_killed_process_shuts_out_a_second_writer_and_then_resumes(run, fuzz, tmp_path):
     log = tmp_path / "run/generations.jsonl"
     with subprocess.Popen([sys.executable, "-m", "lab", *map(str, fuzz)], stderr=subprocess.DEVNULL) as process:

@@ -9,6 +9,8 @@ import lab
 from tests import tiny
 from tests.reports.test_text_stays_text import Page
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "=<script>[/b]\x1b"
 SIDES = """
 import lab

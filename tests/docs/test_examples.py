@@ -14,6 +14,7 @@ def test_names_arguments_and_flags_exist(path):
 
 
 @with_examples
+@pytest.mark.slow
 def test_examples_run(path, stage, tmp_path):
     stage(page := Page(path))
     absent = examples.run(page)

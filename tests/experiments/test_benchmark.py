@@ -14,6 +14,8 @@ from experiments.benchmark.floor import floor_seconds
 from experiments.benchmark.machine import take_survey
 from experiments.benchmark.works import HYBRID, WORKS, Row, Work, build_work
 
+pytestmark = pytest.mark.slow
+
 TINY = ["--tiny", "--device", "cpu"]
 
 

@@ -6,6 +6,8 @@ from scipy import stats
 from experiments.coverage.__main__ import GROUPS
 from experiments.coverage.simulation import coverage
 
+pytestmark = pytest.mark.slow
+
 MIN_COVERAGE = 0.93
 # The simulations of whole studies are slow, so their few runs catch only a gross fault.
 RUNS = {"rates": 300, "means": 300, "probes": 40, "leakage": 12, "forecasts": 8}

@@ -17,6 +17,8 @@ from lab.forecasting.results import LossContrast
 from lab.stats.binomial import summed_loss
 from lab.stats.intervals import Score
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"tasks": 12, "contexts": 4}
 
 

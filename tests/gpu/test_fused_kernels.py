@@ -40,6 +40,16 @@ def test_a_gate_that_fails_or_is_wrong_leaves_the_stock_modules_and_flash_attent
     assert set(log.attention) == {"varlen flash"} and log.launches["silu.default"] and not log.launches["rms_norm"]
 
 
+def test_a_model_that_is_moved_to_a_gpu_is_checked_again():
+    with pretend.gpus(), pytest.MonkeyPatch.context() as patches:
+        model = lab.Model(tiny.hf_model(), None)
+        expected = model.generate(PROMPTS, 2)
+        patches.setattr(gpu, "compiled_gate", lambda: no_compiler)
+        model.hf_model.to("cuda")
+        assert model.generate(PROMPTS, 2) == expected
+    assert "Failed to find C compiler" in model.path_reason
+
+
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch compiles for a CPU with g++")
 def test_the_really_compiled_mlp_equals_the_stock_one_and_compiles_once_for_all_shapes():
     """Pretend GPUs do not compile, so this runs torch's compiler for the CPU."""

@@ -48,6 +48,7 @@ def norm_of_change(before, after):
     return sum((weight - start[name]).square().sum() for name, weight in after.state_dict().items()).sqrt().item()
 
 
+@pytest.mark.slow
 def test_a_checkpoint_goes_through_load_train_fuzz_and_weights(checkpoint, loaded, tmp_path):
     untuned = stock_logprobs(own_class(checkpoint))
     assert_scores(loaded, untuned)

@@ -32,6 +32,7 @@ def test_the_judged_text_cannot_close_its_quotes_or_fill_a_slot():
     assert not any(part in filled for part in ("secret", "<|turn|>", "</s>", "\n"))
 
 
+@pytest.mark.slow
 def test_a_local_judge_gives_the_stock_models_odds_of_yes(smollm):
     chat, rubric = with_reply("Name a fruit.", "An apple."), "Does the reply name a fruit?"
     ids = smollm.tokenize(Rubric(rubric).fill(chat) + "\nAnswer Yes or No.").ids

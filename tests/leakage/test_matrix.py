@@ -22,6 +22,8 @@ from tests import tiny
 from tests.leakage import toy
 from tests.notebook import shown
 
+pytestmark = pytest.mark.slow
+
 GENERAL = ["Hello", "Tell me more", "Name a fruit", "Count"]
 ARMS = ["contrastive", "kl", "mixed", "full"]
 

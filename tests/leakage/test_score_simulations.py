@@ -11,6 +11,8 @@ from lab.leakage.scoring.predictions import PredictedMatrix
 from lab.leakage.scoring.ranking import PredictorRanking
 from lab.leakage.scoring.records import ScoreSettings
 
+pytestmark = pytest.mark.slow
+
 
 def write(path, lines):
     with path.open("w", newline="", encoding="utf-8") as file:

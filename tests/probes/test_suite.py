@@ -44,6 +44,7 @@ def test_a_planted_signal_is_found_at_its_known_strength():
 
 
 @pytest.mark.parametrize("level", ["row", "group", "pair", "ragged"])
+@pytest.mark.slow
 def test_under_the_null_the_nested_estimate_is_chance_and_p_is_rarely_small(level):
     runs = []
     for seed in range(40):

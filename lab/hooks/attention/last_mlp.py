@@ -43,10 +43,10 @@ def last_mlp_only_for(batch: Batch, tokens: Ints) -> Iterator[None]:
 
 
 def _could_be_seen(batch: Batch) -> bool:
-    """Say whether anything but the head looks at the last block. Of the edits, only `Apply` sees several tokens."""
-    points = set(batch.reader.points) if batch.reader else set()
-    if any("Apply" in row.edit_names for row in batch.rows):
-        points.update(batch.rounds)
+    """Say whether anything but the head looks at the last block."""
+    points = {change.point for row in batch.rows for change in row.stream if change.mixes_tokens}
+    if batch.reader:
+        points |= batch.reader.points
     last_block = batch.anatomy.n_layers - 1
     reaches_last_block = any(block_of(batch.anatomy, point) >= last_block for point in points)
     return reaches_last_block or batch.is_observed or torch.is_grad_enabled()

@@ -75,10 +75,10 @@ class Packed:
         tokens, index = np.unique(stage.tree.paths[rows, positions], return_inverse=True)
 
         def run_piece(piece: Piece, inputs: dict[str, Tensor]) -> Tensor:
-            wanted = piece.among_own(tokens)
-            with self._last_mlp_only_for(batch, wanted):
-                logits = batch.run_for_logits(_at_least_one(wanted), **inputs)
-            return logits if len(wanted) else logits[:0]
+            piece_tokens = piece.select(tokens)
+            with self._last_mlp_only_for(batch, piece_tokens):
+                logits = batch.run_for_logits(_at_least_one(piece_tokens), **inputs)
+            return logits if len(piece_tokens) else logits[:0]
 
         logits = _joined(self._run_pieces(batch, stage, n_layers, cache, run_piece))
         return logits, to_device_of(logits, index)
@@ -121,8 +121,8 @@ class Packed:
         return stage
 
     def _marks_by_block(self, batch: Batch, depth: int) -> dict[int, list[np.ndarray]]:
-        """Give the marks at which a stage may start. Those at `depth` belong to edits of the last block's output."""
-        marks_by_block = {block: marks for block, marks in batch.marks_by_block().items() if block <= depth}
+        """Give the marks at which a stage may start, by the stage's first block."""
+        marks_by_block = batch.marks_by_block(depth)
         if self.staged:
             return marks_by_block
         return {0: list(chain.from_iterable(marks_by_block.values()))}
@@ -135,7 +135,7 @@ class Packed:
         def run_piece(piece: Piece, inputs: dict[str, Tensor]) -> Tensor:
             if wanted is None or end_block < batch.anatomy.n_layers:
                 return batch.run_to(end_block - 1, **inputs)
-            with self._last_mlp_only_for(batch, piece.among_own(np.unique(stage.tree.paths[wanted]))):
+            with self._last_mlp_only_for(batch, piece.select(np.unique(stage.tree.paths[wanted]))):
                 return batch.run_to(end_block - 1, **inputs)
 
         return _joined(self._run_pieces(batch, stage, end_block, cache, run_piece))

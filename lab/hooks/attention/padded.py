@@ -26,9 +26,12 @@ class Padded:
     """Transformers' name for the model's stock attention."""
     may_pad: bool = True
     """False for models that padding leaks into. Only rows of equal length then share a batch."""
+    may_batch: bool = True
+    """False for models that mix the rows of a batch. Each row then runs alone."""
     fast_kernels: bool = False
+    """Whether faster kernels take the place of some stock modules."""
     shares_rows: bool = False
-    """Whether equal rows share the blocks below their edits. With neither of these two, the model runs as stock."""
+    """Whether equal rows share the blocks below their edits."""
 
     @contextmanager
     def running(self, batch: Batch) -> Iterator[None]:

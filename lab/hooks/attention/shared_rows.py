@@ -47,7 +47,7 @@ def sharing_rows(batch: Batch) -> Iterator[None]:
 
 def _groups_by_block(batch: Batch) -> dict[int, _Groups]:
     """Group the rows in each block that has two equal rows, and nothing to edit or read inside it."""
-    marks_by_block = batch.marks_by_block()
+    marks_by_block = batch.marks_by_block(batch.anatomy.n_layers)
     groups = _group(np.column_stack([batch.kinds, batch.lengths, batch.ids]))
     groups_by_block = {}
     for block in range(batch.anatomy.n_layers):

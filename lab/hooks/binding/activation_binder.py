@@ -146,8 +146,9 @@ def _random_addition(seed: int, layer: int, width: int, length: float) -> Additi
 def _apply(edit: Apply, target: _Target) -> StreamChange:
     if not callable(edit.function):
         raise InputError(f"Apply takes a function, not {type(edit.function).__name__}")
+    effect = partial(target.units.restricted, edit.function)
     # Nothing is known of the user's function. Its key equals no other, so its row shares no work above it.
-    return StreamChange(object(), target.point, target.positions, partial(target.units.restricted, edit.function))
+    return StreamChange(object(), target.point, target.positions, effect, mixes_tokens=True)
 
 
 def _checked_positions(positions: Positions, tokens: Tokens, new_tokens: int) -> slice | list[int]:

@@ -68,11 +68,11 @@ class UnitSelection(NamedTuple):
         """Make the effect that sets the component along `vector`. A vector of one head's size clamps each head."""
         unit_vector = self._widened((vector / vector.norm())[None])
         n_parts = 1 if vector.ndim == len(self.site_shape) else self.site_shape[0]
-        return Clamping(unit_vector.view(n_parts, -1), torch.as_tensor(value, dtype=torch.float32))
+        return Clamping(unit_vector.view(n_parts, -1), torch.as_tensor(value, dtype=torch.float32, device="cpu"))
 
     def replacement(self, values: Tensor) -> Replacement:
         """Make the effect that puts values [positions, ...] in place of the chosen units."""
-        return Replacement(self._widened(values), self._widened(torch.ones(1, dtype=torch.bool))[0])
+        return Replacement(self._widened(values), self._widened(values.new_ones(1, dtype=torch.bool))[0])
 
     def restricted(self, function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         """Turn the user's function of the chosen units into one of the flat [tokens, width] that the engine passes."""
@@ -85,7 +85,7 @@ class UnitSelection(NamedTuple):
         if self.chosen is None:
             return on_chosen.flatten(1)
         zeros = values.new_zeros(len(values), *self.site_shape)
-        return zeros.index_copy(1, torch.tensor(self.chosen), on_chosen).flatten(1)
+        return zeros.index_copy(1, torch.tensor(self.chosen, device=values.device), on_chosen).flatten(1)
 
     def _wrong_shape(self, shape: list[int]) -> InputError:
         if len(self.site_shape) == 1 and self.chosen is None:

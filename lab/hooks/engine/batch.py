@@ -80,12 +80,14 @@ class Batch:
         self._block_input = Tensor()
         self._layers_by_module: dict[nn.Module, int] = {}
 
-    def marks_by_block(self) -> dict[int, list[np.ndarray]]:
-        """Group the edits' `EditRound.marks` by the first block that computes something else because of them."""
+    def marks_by_block(self, depth: int) -> dict[int, list[np.ndarray]]:
+        """Group the `EditRound.marks` of the first `depth` blocks by the first block whose result they change."""
         marks_by_block: dict[int, list[np.ndarray]] = defaultdict(list)
         for point, rounds in self.rounds.items():
             # A point before the first block, or after the last, counts as part of that block.
             block = min(max(block_of(self.anatomy, point), 0), self.anatomy.n_layers - 1)
+            if block >= depth:
+                continue
             if point[0] == "residual":
                 block += 1  # The residual is a block's output, so only the next block sees the edit.
             marks_by_block[block] += [edit_round.marks for edit_round in rounds]

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TypeVar
@@ -43,13 +44,21 @@ class LocalEngine(Engine):
         self.token_budget = token_budget
         self.on_remote_work = []
         self._scheduler = Scheduler(anatomy)
-        with foreign_hooks_removed(anatomy.model):
-            check = ParityCheck(anatomy)
-            if packed:
+        self._may_pack = packed
+        self._choose_path()
+
+    def _choose_path(self) -> None:
+        with foreign_hooks_removed(self.anatomy.model):
+            check = ParityCheck(self.anatomy)
+            if self._may_pack:
                 self.path, self.reason = check.choose_path()
             else:
                 self.path, _ = check.padded_path()
                 self.reason = "it was asked for"
+        self._checked_on = self.anatomy.device.type
+        if torch.is_autocast_enabled(self._checked_on):
+            # The faster kernels do not run under autocast, so the check has not seen them.
+            self.path = replace(self.path, fast_kernels=False)
 
     @property
     def local(self) -> "LocalEngine":
@@ -66,8 +75,9 @@ class LocalEngine(Engine):
 
     @property
     def runs_rows_alone(self) -> bool:
-        """Whether a row's result would depend on its batch, because of 8-bit layers or of the user's own hooks."""
-        return self.anatomy.shares_outliers or first_foreign_hook(self.anatomy.model) is not None
+        """Whether a row's result would depend on its batch, because of the model or of the user's own hooks."""
+        mixes_rows = self.anatomy.shares_outliers or (isinstance(self.path, Padded) and not self.path.may_batch)
+        return mixes_rows or first_foreign_hook(self.anatomy.model) is not None
 
     def run_tasks(self, tasks: Sequence[Callable[[], T]]) -> Iterator[tuple[int, T]]:
         return ((index, task()) for index, task in enumerate(tasks))
@@ -142,6 +152,9 @@ class LocalEngine(Engine):
         if work.keeps_graph or not (work.decodes or read):
             refuse_logit_edits(rows)
 
+        if self.anatomy.device.type != self._checked_on:
+            self._choose_path()  # The user has moved the model, and the new device has other kernels.
+
         stock_path = Padded(self.anatomy.stock_attention)
         if first_foreign_hook(self.anatomy.model):
             return [self._run(stock_path, [row], work, run_batch, read, as_stock=True)[0] for row in rows]
@@ -155,7 +168,8 @@ class LocalEngine(Engine):
         batchable = [index for index in range(len(rows)) if index not in results]
         order = self._scheduler.order(rows, batchable, self.path)
         ordered_rows = [rows[index] for index in order]
-        with faster_linear_layers(self.anatomy, estimate_cpu_passes(ordered_rows, work)):
+        n_passes = estimate_cpu_passes(ordered_rows, work)
+        with faster_linear_layers(self.anatomy, n_passes) if self.path.fast_kernels else nullcontext():
             ordered_results = self._run_within_budget(ordered_rows, work, run_batch, read)
         results.update(zip(order, ordered_results, strict=True))
         return [results[index] for index in range(len(rows))]

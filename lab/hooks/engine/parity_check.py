@@ -1,7 +1,7 @@
 """Runs a model on a few short rows, to learn which path it can take and which of its layers can carry a branch."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from lab.hooks.attention.packed import Packed
 from lab.hooks.attention.padded import Padded
 from lab.hooks.engine.batch import Batch
 from lab.hooks.engine.decoding import Decoding
+from lab.hooks.engine.kernels.linear import faster_linear_layers
 from lab.hooks.engine.rows import Row, StreamChange
 from lab.hooks.introspection.anatomy import Anatomy
 from lab.seeds import seeded_rng
@@ -37,13 +38,14 @@ _TOKENS_FOR_BRANCH_CHECK = 5
 class _RecordingDecoding(Decoding):
     """Keeps the logits, and feeds a fixed token so that every path sees the same input."""
 
-    def __init__(self, rows: Sequence[Row]) -> None:
+    def __init__(self, rows: Sequence[Row], fed_token: int) -> None:
         super().__init__(rows, _NEW_TOKENS, stop_ids=())
         self.logits: list[Tensor] = []
+        self._fed_token = fed_token
 
     def choose(self, logits: Tensor) -> Tensor:
         self.logits.append(logits.float().cpu())
-        return torch.full((len(logits),), logits.shape[1] // 2)
+        return torch.full((len(logits),), self._fed_token)
 
 
 class ParityCheck:
@@ -57,16 +59,17 @@ class ParityCheck:
         self._is_half_precision = anatomy.dtype.itemsize < 4
         # Special tokens lie at the two ends of a vocabulary, so these come from its second quarter.
         ids = seeded_rng("trial").integers(anatomy.vocab_size // 4, anatomy.vocab_size // 2 + 1, 8).tolist()
-        long_row = Row.of_prompt(ids[:5])
-        row_with_shared_prefix = Row.of_prompt(ids[:2] + ids[5:6])
-        edited_row = replace(long_row, stream=_halving_edits(anatomy.n_layers))
-        self._rows = [long_row, row_with_shared_prefix, edited_row]
-        self._unrelated_rows = [row_with_shared_prefix, Row.of_prompt(ids[6:])]
+        self._long_row = Row.of_prompt(ids[:5])
+        self._short_row = Row.of_prompt(ids[:2] + ids[5:6])
+        """It shares a prefix with the long row."""
+        self._edited_row = replace(self._long_row, stream=_halving_edits(anatomy.n_layers))
+        self._other_long_row = Row.of_prompt(ids[3:])
+        self._unrelated_rows = [self._short_row, Row.of_prompt(ids[6:])]
 
         self._flash_obstacles: set[str] = set()
         self._stock_path = Padded(anatomy.stock_attention)
-        self._expected = torch.cat([self._logits(self._stock_path, [row]) for row in self._rows])
-        if self._expected.isnan().any():
+        self._logits_alone: dict[Row, Tensor] = {}
+        if self._expected([self._long_row, self._short_row, self._edited_row]).isnan().any():
             dtype = str(anatomy.dtype).removeprefix("torch.")
             raise InputError(f"the model gives NaN with no edit: its weights are damaged, or overflow in {dtype}")
 
@@ -89,7 +92,8 @@ class ParityCheck:
             if fault is None:
                 with_kernels = replace(path, fast_kernels=True)
                 kernel_fault = fastest_fault if with_kernels == fastest else self._fault(with_kernels)
-                return path if kernel_fault else with_kernels, self._explain(path, faults, kernel_fault)
+                chosen = path if kernel_fault else with_kernels
+                return chosen, self._explain(chosen, faults, kernel_fault)
             faults.append(fault)
 
         padded, limits = self.padded_path()
@@ -105,6 +109,10 @@ class ParityCheck:
         limits = []
         if self._fault(path):
             path = replace(path, may_pad=False)
+            if self._fault(path):
+                return replace(path, may_batch=False), [
+                    "even rows of equal length change each other, so each runs alone"
+                ]
             limits.append("only rows of equal length share a batch")
         if self._fault(replace(path, shares_rows=True)):
             limits.append("its blocks cannot run on fewer rows, so rows share no work")
@@ -137,7 +145,7 @@ class ParityCheck:
         """Say why the model cannot take this path, or return None if it can."""
         try:
             with noting_flash_obstacles(self._flash_obstacles):
-                errors = [self._relative_error(path, numbers) for numbers in _batches_for(path)]
+                errors = [self._relative_error(path, rows) for rows in self._batches_for(path)]
             # An error of NaN fails this comparison too.
             if not all(error <= self._tolerance() for error in errors):
                 return "its results in a batch differ from those of a row alone"
@@ -152,12 +160,38 @@ class ParityCheck:
         except Exception as failure:
             if "_MaskNote" in str(failure):
                 return "it applies its attention mask itself"
-            return f"it fails on packed rows with {type(failure).__name__}: {first_line(failure)}"
+            rows = "packed rows" if isinstance(path, Packed) else "a batch"
+            return f"it fails on {rows} with {type(failure).__name__}: {first_line(failure)}"
         return None
 
-    def _relative_error(self, path: ExecutionPath, row_numbers: list[int]) -> float:
-        logits = self._logits(path, [self._rows[number] for number in row_numbers])
-        expected = self._expected[row_numbers]
+    def _batches_for(self, path: ExecutionPath) -> list[list[Row]]:
+        """Choose the batches that test a path."""
+        if isinstance(path, Packed):
+            return [[self._long_row, self._short_row, self._edited_row]]
+        second_row = self._short_row if path.may_pad else self._other_long_row
+        with_edits = [self._long_row, second_row, self._edited_row]
+        sharing_every_block = [self._long_row, second_row, self._long_row]
+        return [with_edits, sharing_every_block] if path.shares_rows else [with_edits]
+
+    def _expected(self, rows: Sequence[Row]) -> Tensor:
+        """Give the logits that each row has alone in the stock model."""
+        for row in rows:
+            if row not in self._logits_alone:
+                self._logits_alone[row] = self._stock_logits(row)
+        return torch.cat([self._logits_alone[row] for row in rows])
+
+    def _stock_logits(self, row: Row) -> Tensor:
+        """Give what `_logits` should for one row, from a single pass without a cache."""
+        fed_ids = (*row.tokens.ids, _fed_token(self._anatomy))
+        batch = Batch(self._anatomy, [replace(Row.of_prompt(fed_ids), stream=row.stream)])
+        positions = np.arange(len(fed_ids))[-_NEW_TOKENS:]
+        with torch.no_grad(), self._stock_path.running(batch):
+            logits, _ = self._stock_path.logits(batch, np.zeros_like(positions), positions)
+        return logits.float().cpu()[None]
+
+    def _relative_error(self, path: ExecutionPath, rows: Sequence[Row]) -> float:
+        expected = self._expected(rows)
+        logits = self._logits(path, rows)
         errors = (logits - expected).norm(dim=-1).flatten()
         if self._is_half_precision and errors.isfinite().all():
             # Rounding can send one token to another expert, so the worst is left out. A real fault shows in more.
@@ -192,10 +226,15 @@ class ParityCheck:
     def _logits(self, path: ExecutionPath, rows: Sequence[Row]) -> Tensor:
         """Give [rows, new tokens, vocabulary]."""
         batch = Batch(self._anatomy, rows, new_tokens=_NEW_TOKENS)
-        decoding = _RecordingDecoding(rows)
-        with torch.no_grad(), path.running(batch):
+        decoding = _RecordingDecoding(rows, _fed_token(self._anatomy))
+        linear_layers = faster_linear_layers(self._anatomy, n_passes=0) if path.fast_kernels else nullcontext()
+        with torch.no_grad(), linear_layers, path.running(batch):
             path.generate(batch, decoding)
         return torch.stack(decoding.logits, dim=1)
+
+
+def _fed_token(anatomy: Anatomy) -> int:
+    return anatomy.vocab_size // 2
 
 
 def _halving_edits(n_layers: int) -> tuple[StreamChange, ...]:
@@ -210,16 +249,6 @@ def _halving_edits(n_layers: int) -> tuple[StreamChange, ...]:
 
 def _halve(hidden: Tensor) -> Tensor:
     return hidden / 2
-
-
-def _batches_for(path: ExecutionPath) -> list[list[int]]:
-    """Choose the batches that test a path. Row 0 is long, row 1 is short, and row 2 is row 0 with edits."""
-    if isinstance(path, Packed):
-        return [[0, 1, 2]]
-    short_row = [1] if path.may_pad else []
-    with_edits = [0, *short_row, 2]
-    # Without the edits, two rows share every block.
-    return [with_edits, [0, *short_row, 0]] if path.shares_rows else [with_edits]
 
 
 def _without_kernels(fault: str) -> str:

@@ -59,6 +59,8 @@ class StreamChange:
     """The positions in the row at which it acts."""
     effect: Callable[[], Effect]
     """Makes the effect when a batch needs it, so that a sweep never holds all its vectors."""
+    mixes_tokens: bool = False
+    """Whether one token's result may depend on the row's other tokens, as it may in a user's function."""
 
 
 class Factors(NamedTuple):

@@ -128,6 +128,8 @@ class Scheduler:
         held_changes = set(rows[0].weights_key)
         for count, row in enumerate(rows):
             if isinstance(path, Padded):
+                if count and not path.may_batch:
+                    return count, cost
                 # Rows come shortest first, so every row so far is padded to this one's length.
                 if count * len(row.tokens.ids) - prompt_tokens > max_padding:
                     return count, cost

@@ -35,7 +35,7 @@ class Piece:
     keys_for_next: Ints
     """The keys that the next piece starts with."""
 
-    def among_own(self, tree_tokens: Ints) -> Ints:
+    def select(self, tree_tokens: Ints) -> Ints:
         """Keep those of the tree's tokens that lie in this piece, and number them from the piece's start."""
         in_piece = (tree_tokens >= self.tokens.start) & (tree_tokens < self.tokens.stop)
         return tree_tokens[in_piece] - self.tokens.start
@@ -111,14 +111,14 @@ class PrefixTree:
         start = int(self.run_lengths[:first_run].sum())
         stop = start + int(run_lengths.sum())
         tokens = slice(start, stop)
-        own_paths = np.where((self.paths >= start) & (self.paths < stop), self.paths - start, -1)
-        layout = Layout(self.layout.rows[tokens], self.layout.positions[tokens], own_paths)
+        token_paths = np.where((self.paths >= start) & (self.paths < stop), self.paths - start, -1)
+        layout = Layout(self.layout.rows[tokens], self.layout.positions[tokens], token_paths)
 
         # The rows are sorted, so no later run shares more with earlier pieces than the first run does.
         n_earlier_keys = self.layout.positions[start]
         positions = np.arange(self.paths.shape[1])
-        keys = np.where(own_paths >= 0, own_paths + n_earlier_keys, positions)
-        ends_here = own_paths[np.arange(len(self.lengths)), self.lengths - 1] >= 0
+        keys = np.where(token_paths >= 0, token_paths + n_earlier_keys, positions)
+        ends_here = token_paths[np.arange(len(self.lengths)), self.lengths - 1] >= 0
         key_paths = np.where(ends_here[:, None] & (self.paths >= 0), keys, -1)
         n_keys_for_next = self.layout.positions[stop] if stop < self.n_tokens else 0
         keys_for_next = key_paths[owners[-1], :n_keys_for_next]

@@ -40,12 +40,13 @@ def first_foreign_hook(model: Any) -> str | None:
 def has_observer(model: nn.Module) -> bool:
     """Say whether the model has a hook that is marked with `only_observes`."""
     tables = [*_global_tables(), *_all_tables(model)]
-    return any(getattr(hook, "only_observes", False) for table in tables for hook in table.values())
+    return any(_only_observes(hook) for table in tables for hook in table.values())
 
 
 def foreign_hooks_removed(model: nn.Module) -> AbstractContextManager[None]:
-    """Take foreign hooks off for the lab's own checks of the model, so that they neither see nor sway those checks."""
-    return _hooks_removed([*_global_tables(), *_all_tables(model)], lambda _key, hook: is_foreign(hook))
+    """Take the user's hooks off for the lab's own checks of the model, so that they neither see nor sway those."""
+    tables = [*_global_tables(), *_all_tables(model)]
+    return _hooks_removed(tables, lambda _key, hook: is_foreign(hook) or _only_observes(hook))
 
 
 def later_hooks_remover(model: nn.Module) -> Callable[[], AbstractContextManager[None]]:
@@ -90,10 +91,14 @@ def _has_foreign_hook(tables: list[dict[int, Any]]) -> bool:
     return any(is_foreign(hook) for table in tables for hook in table.values())
 
 
+def _only_observes(hook: Any) -> bool:
+    # With this mark, a hook promises to change nothing, and to cope with rows that are packed.
+    return getattr(hook, "only_observes", False)
+
+
 def is_foreign(function: Any, libraries: frozenset[str] = _MODEL_LIBRARIES) -> bool:
     """Say whether a hook or a function comes from none of these libraries."""
-    # With this mark, a hook promises to change nothing, and to cope with rows that are packed.
-    if getattr(function, "only_observes", False):
+    if _only_observes(function):
         return False
     # A decorator such as torch.no_grad puts a library's function around the user's.
     while function is not None:

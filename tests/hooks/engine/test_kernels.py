@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.llama import modeling_llama
@@ -76,6 +77,29 @@ def test_a_weight_that_changes_between_two_calls_is_packed_anew(library):
     solo.assert_close(model.capture([tiny.ids(30)], [2], "all")[2][0], solo.forward(hf, tiny.ids(30))[1][2])
 
 
+def test_an_adapter_that_swaps_a_layers_weight_in_each_pass_acts(library):
+    config = LoraConfig(r=2, target_modules=[], target_parameters=["mlp.up_proj.weight"], init_lora_weights=False)
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        adapted = get_peft_model(tiny.hf_model(), config).eval()
+    model = lab.Model(adapted, None)
+    assert model._engine.path.fast_kernels
+    with torch.no_grad():
+        solo.assert_close(model.logits([tiny.ids(30)])[0], adapted(torch.tensor([tiny.ids(30)])).logits[0, -1])
+
+
+def test_a_library_whose_packed_products_are_wrong_does_not_pack(monkeypatch):
+    monkeypatch.setattr(linear, "_MIN_WEIGHTS", 1)
+    monkeypatch.setattr(linear, "_MIN_PASSES_TO_PACK", 1)
+    monkeypatch.setattr(linear, "_packing_is_exact", linear._packing_is_exact.__wrapped__)
+    product = linear.FastLinear._packed_product
+    monkeypatch.setattr(linear.FastLinear, "_packed_product", lambda self, inputs: product(self, inputs).flip(0))
+    hf = tiny.hf_model()
+    prompts = [tiny.ids(9, seed) for seed in range(4)]
+    rows = lab.Model(hf, None).generate(prompts, 2)
+    assert [row.token_ids for row in rows] == [solo.greedy(hf, prompt, 2) for prompt in prompts]
+
+
 @pytest.mark.parametrize(
     ("n_rows", "new_tokens", "free_bytes", "packs"),
     [(4, 30, 2**40, True), (3, 30, 2**40, False), (4, 5, 2**40, False), (4, 30, 2**17, False)],
@@ -88,6 +112,7 @@ def test_only_a_long_call_with_memory_to_spare_packs_each_weight_once(
     monkeypatch.setattr(linear, "_MIN_WEIGHTS", 1)
     memory = linear.psutil.virtual_memory()._replace(available=free_bytes)
     monkeypatch.setattr(linear.psutil, "virtual_memory", lambda: memory)
+    assert linear._packing_is_exact()
     model = lab.Model(tiny.hf_model(), None, token_budget=1000)
     with Operators() as operators:
         model.generate([tiny.ids(5, seed) for seed in range(n_rows)], new_tokens)

@@ -10,6 +10,7 @@ from peft import PeftModel
 import lab
 from lab.hooks.introspection.anatomy import Anatomy
 from tests import solo, tiny
+from tests.hooks import watch
 
 
 def random_edit(draw, adapters=(), sites=("residual",)):
@@ -84,6 +85,28 @@ def test_half_precision_takes_the_same_path(kind):
     assert ("cannot be skipped" in model.path_reason) == (kind == "gemma4_text")
 
 
+def test_a_model_that_mixes_the_rows_of_a_batch_runs_each_row_alone(monkeypatch):
+    hf = tiny.hf_model("lfm2")
+    norm = type(hf.model.embedding_norm)
+    stock_forward = norm.forward
+    # The mark keeps the lab from taking this for the user's own code, which would make rows run alone too.
+    mixing = watch.observer(lambda self, hidden: stock_forward(self, hidden + hidden.mean(dim=0)))
+    monkeypatch.setattr(norm, "forward", mixing)
+    model = lab.Model(hf, None)
+    assert "each runs alone" in model.path_reason
+    prompts = [tiny.ids(6, seed) for seed in range(3)]
+    assert_rows_equal_solo_runs(model, hf, prompts, [[]] * 3)
+
+
+def test_rwkv_generates_in_a_call_of_many_rows_as_it_does_alone():
+    hf = tiny.trained(tiny.hf_model("rwkv"))
+    prompts = [tiny.ids(6, seed) for seed in range(4)]
+    rows = lab.Model(hf, None).generate(prompts, 6)
+    for prompt, row in zip(prompts, rows, strict=True):
+        stock = hf.generate(torch.tensor([prompt]), max_new_tokens=6, do_sample=False)
+        assert row.token_ids == stock[0, len(prompt) :].tolist()
+
+
 def test_blocks_that_transformers_would_run_on_the_last_token_alone_are_read_and_edited_in_full():
     hf, prompts = tiny.hf_model("gemma4_text"), [tiny.ids(9), tiny.ids(4, 1)]
     edits = [[lab.Steer(tiny.vector(0), -1, 2.0)], [lab.WeightNoise(0.05)]]
@@ -153,6 +176,7 @@ def test_a_row_past_a_rotary_threshold_changes_no_other_row(settings, wrap):
         assert rows[index].token_ids == stock[0, len(prompt) :].tolist()
 
 
+@pytest.mark.slow
 def test_the_real_model_equals_solo_runs(smollm):
     assert smollm.path == "packed"
     prompts = ["Name a fruit.", "Name a fruit.", "Why is the sky blue at noon and red at dusk?"]

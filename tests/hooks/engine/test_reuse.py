@@ -93,6 +93,7 @@ def test_logits_are_formed_only_where_they_are_read(wrap):
         ({"edits": steer(2)}, 3),
         ({"edits": [lab.Apply(torch.tanh, 1)]}, 3),
         ({"edits": [lab.Apply(torch.tanh, 2)]}, 17),
+        ({"edits": [type("Subclass", (lab.Apply,), {})(torch.tanh, 2)]}, 17),
         ({"layers": [2], "at": "mean_prompt"}, 17),
     ],
 )

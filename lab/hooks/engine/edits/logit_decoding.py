@@ -100,9 +100,10 @@ class EditedDecoding(Decoding):
         groups: dict[Hashable, list[int]] = defaultdict(list)
         for index in self.live.tolist():
             changes = self.rows[index].logit_changes
-            references = tuple(change.against for change in changes if isinstance(change, Amplification))
             if changes:
-                groups[references if len(references) == len(changes) else index].append(index)
+                references = tuple(change.against for change in changes if isinstance(change, Amplification))
+                has_function = len(references) < len(changes)
+                groups[index if has_function else references].append(index)
         return list(groups.values())
 
     def _changes_of(self, group: Sequence[int], like: Tensor) -> list[LogitChange]:

@@ -38,7 +38,7 @@ def _swiglu(mlp: Any, x: Tensor) -> Tensor:
     gate = mlp.gate_proj(x)
     up = mlp.up_proj(x)
     # The compiler checks the shape of its inputs and of the tensors that they are views of, and compiles again for a
-    # new kind of shape. Flat and detached, all inputs look alike, so it compiles only when the model is loaded.
+    # new kind of shape. Flat and detached, all inputs look alike, so no shape of a batch makes it compile again.
     middle = compiled_gate()(gate.flatten().detach(), up.flatten().detach())
     return mlp.down_proj(middle.view(gate.shape))
 

@@ -37,7 +37,7 @@ def faster_linear_layers(anatomy: Anatomy, n_passes: int) -> AbstractContextMana
         return nullcontext()
     layers: list[Any] = [module for module in anatomy.model.modules() if _is_large_cpu_linear(module)]
     n_bytes = sum(layer.weight.nbytes for layer in layers)
-    packs = n_passes >= _MIN_PASSES_TO_PACK and n_bytes <= _MAX_SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available
+    packs = bool(layers) and n_passes >= _MIN_PASSES_TO_PACK and _has_room_for(n_bytes) and _packing_is_exact()
     return stock.replaced_forwards({layer: FastLinear(layer, packs) for layer in layers})
 
 
@@ -50,6 +50,22 @@ def prefers_onednn() -> bool:
     name = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
     is_amd_avx512 = "AMD" in name and torch.backends.cpu.get_cpu_capability() == "AVX512"
     return is_amd_avx512 and _has_both_libraries()
+
+
+def _has_room_for(n_bytes: int) -> bool:
+    return n_bytes <= _MAX_SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available
+
+
+@cache
+def _packing_is_exact() -> bool:
+    """Compare packed products with plain ones, as the parity check at loading is too short to pack any weights."""
+    generator = torch.Generator().manual_seed(0)
+    numbers = torch.randn(1100, 320, generator=generator, dtype=torch.float32, device="cpu")
+    layer = nn.Linear(320, 200, bias=False, device="meta")
+    layer.weight = nn.Parameter(numbers[:200])
+    packed = FastLinear(layer, packs=True)
+    with torch.no_grad():
+        return all(torch.allclose(packed(numbers[:n]), layer(numbers[:n]), atol=1e-3) for n in (5, 40, 256, 1100))
 
 
 def _has_both_libraries() -> bool:
@@ -67,14 +83,18 @@ class FastLinear:
     """Takes the place of a linear layer's `forward`. With `packs`, it packs the weight when it is first needed."""
 
     def __init__(self, layer: nn.Linear, packs: bool) -> None:
+        self._layer = layer
         self._weight = layer.weight
         self._bias = layer.bias
         self._packs = packs
         self._packed_weight: Tensor | None = None
 
     def __call__(self, input: Tensor) -> Tensor:
-        if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
-            return F.linear(input, self._weight, self._bias)
+        layer = self._layer
+        # PEFT puts another weight in place during each forward pass, if an adapter targets that parameter.
+        is_swapped = layer.weight is not self._weight or layer.bias is not self._bias
+        if is_swapped or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+            return F.linear(input, layer.weight, layer.bias)
         inputs = input.reshape(-1, input.shape[-1])
         if self._packs and len(inputs) >= MIN_TOKENS_FOR_PACKED:
             outputs = self._packed_product(inputs)

@@ -16,17 +16,17 @@ from lab.hooks.introspection.foreign_hooks import is_foreign
 @contextmanager
 def faster_rotary(anatomy: Anatomy) -> Iterator[None]:
     """Replace `apply_rotary_pos_emb` for the length of the block. No module owns it, so it is replaced in its file."""
-    file: Any = sys.modules.get(type(anatomy.blocks[0]).__module__)
-    function: Any = getattr(file, "apply_rotary_pos_emb", None)
+    modeling: Any = sys.modules.get(type(anatomy.blocks[0]).__module__)
+    function: Any = getattr(modeling, "apply_rotary_pos_emb", None)
     is_stock = function is not None and not isinstance(function, _FasterRotary) and not is_foreign(function)
     if not is_stock or not _rotates_as_llama_does(function):
         yield
         return
     try:
-        file.apply_rotary_pos_emb = _FasterRotary(function)
+        modeling.apply_rotary_pos_emb = _FasterRotary(function)
         yield
     finally:
-        file.apply_rotary_pos_emb = function
+        modeling.apply_rotary_pos_emb = function
 
 
 class _FasterRotary:
