@@ -30,7 +30,7 @@ class Survey:
     """The best rate of any kernel at any of the model's shapes, in FLOP/s."""
     kernel: str
     bandwidth: float
-    """The best rate at which a product of one token reads all the model's linear layers, in bytes a second."""
+    """The best rate at which the weights of all the model's linear layers can be read, in bytes a second."""
     bytes_per_weight: int
     path: str
     vocabulary: int
@@ -114,13 +114,13 @@ def _products(hidden: Tensor, weight: Tensor) -> dict[str, Callable[[], Tensor]]
 
 
 def _best_bandwidth(setup: Setup, hf: Any) -> float:
+    """Sum every weight, which reads it faster than a product of one token does."""
     weights = [module.weight for module in hf.modules() if isinstance(module, nn.Linear)]
-    tokens = [weight.new_ones(1, weight.shape[1]) for weight in weights]
     times = []
     for _ in range(5):
         start = clock(setup)
-        for token, weight in zip(tokens, weights, strict=True):
-            F.linear(token, weight)
+        for weight in weights:
+            weight.sum()
         times.append(clock(setup) - start)
     return sum(weight.nbytes for weight in weights) / min(times)
 

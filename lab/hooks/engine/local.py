@@ -169,7 +169,7 @@ class LocalEngine(Engine):
         order = self._scheduler.order(rows, batchable, self.path)
         ordered_rows = [rows[index] for index in order]
         n_passes = estimate_cpu_passes(ordered_rows, work)
-        with faster_linear_layers(self.anatomy, n_passes) if self.path.fast_kernels else nullcontext():
+        with faster_linear_layers(self.anatomy, n_passes, work.parameters) if self.path.fast_kernels else nullcontext():
             ordered_results = self._run_within_budget(ordered_rows, work, run_batch, read)
         results.update(zip(order, ordered_results, strict=True))
         return [results[index] for index in range(len(rows))]

@@ -5,6 +5,8 @@ from bisect import bisect_right
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from lab.hooks.attention.packed import CPU_TOKENS_PER_PIECE
 from lab.hooks.attention.padded import Padded
 from lab.hooks.engine.kernels.linear import MIN_TOKENS_FOR_PACKED
@@ -29,7 +31,7 @@ _GPU_TOKENS_PER_PASS = 1024
 
 @dataclass(frozen=True)
 class Workload:
-    """What a call does with each row, as far as memory goes."""
+    """What a call does with each row, as far as memory and the choice of kernels go."""
 
     new_tokens: int = 0
     scores_reply: bool = False
@@ -40,6 +42,8 @@ class Workload:
     """Every token gets logits."""
     keeps_graph: bool = False
     """A backward pass follows."""
+    parameters: Sequence[Tensor] = ()
+    """The tensors in which that pass takes a gradient, if they could be weights of the model."""
     separate_rows: bool = False
     """No token is shared, as each row needs its own gradient."""
     decodes: bool = False

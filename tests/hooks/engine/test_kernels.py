@@ -10,7 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.llama import modeling_llama
 
 import lab
+from lab.hooks.engine.gradients.passes import GradientPasses
 from lab.hooks.engine.kernels import cpu, linear
+from lab.hooks.engine.rows import Row
 from tests import solo, tiny
 from tests.hooks.watch import observer
 
@@ -53,6 +55,37 @@ def test_the_product_equals_the_stock_layers_for_any_number_of_tokens(bias, stri
         inputs = tiny.vector(0, tokens * 848).view(1, tokens, 848)[..., ::2]
         with torch.no_grad():
             torch.testing.assert_close(fast(inputs if strided else inputs.contiguous()), layer(inputs))
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_inputs_gradient_equals_the_stock_layers(bias, monkeypatch):
+    monkeypatch.setattr(linear, "prefers_onednn", lambda: True)
+    layer = nn.Linear(424, 200, bias=bias)
+    for tokens in [0, 1, 40, 300]:
+        inputs = tiny.vector(0, tokens * 424).view(1, tokens, 424).requires_grad_()
+        with Operators() as operators:
+            gradient = torch.autograd.grad(linear.FastLinear(layer, packs=True)(inputs).sin().sum(), inputs)
+        assert operators.calls["mkldnn"] == 2
+        torch.testing.assert_close(gradient, torch.autograd.grad(layer(inputs).sin().sum(), inputs))
+
+
+@pytest.mark.parametrize("through_optimize", [False, True])
+def test_the_models_own_weights_get_the_stock_gradients(through_optimize, library):
+    hf = tiny.hf_model("qwen2")
+    model = lab.Model(hf, tiny.tokenizer())
+    first_block = hf.model.layers[0]
+    weights = [first_block.mlp.up_proj.weight, first_block.self_attn.v_proj.bias, hf.lm_head.weight]
+    chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello to you"}]
+    tokens = model.tokenize(chat)
+    logits = hf(torch.tensor([tokens.ids])).logits[0, tokens.prompt_end - 1 : tokens.reply_end - 1]
+    expected = torch.autograd.grad(nn.functional.cross_entropy(logits, torch.tensor(tokens.reply)), weights)
+    if through_optimize:
+        lab.optimize(model, [chat], lambda: [], weights, "reply", steps=1)
+        gradients = [weight.grad for weight in weights]
+    else:
+        _, gradients = GradientPasses(model._engine).loss_gradients([Row(tokens)], weights)
+    for gradient, stock_gradient in zip(gradients, expected, strict=True):
+        solo.assert_close(gradient / gradient.norm(), stock_gradient / stock_gradient.norm())
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma2", "gpt_neox", "qwen2_moe", "lfm2"])
@@ -119,14 +152,21 @@ def test_only_a_long_call_with_memory_to_spare_packs_each_weight_once(
     assert operators.calls["_mkl_reorder_linear_weight"] == (7 * tiny.LAYERS + 1 if packs else 0)
 
 
-def test_training_and_a_model_with_the_users_hook_stay_stock(library, tmp_path):
+def test_training_uses_only_the_product_that_has_a_gradient(library, tmp_path):
     model = lab.Model(tiny.hf_model(), tiny.tokenizer())
     chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello to you"}]
     lab.train_lora(model, [chat], tmp_path / "warm", epochs=1)
     with Operators() as operators:
         lab.train_lora(model, [chat], tmp_path / "adapter", epochs=1)
-        with model.hf_model.model.layers[0].register_forward_hook(lambda *_: None):
-            model.generate([tiny.ids(30)], 2)
+    assert operators.calls["silu"] and not operators.calls["silu_"]
+    assert bool(operators.calls[library]) == (library == "mkldnn")
+    assert not operators.calls["_reorder_linear_weight"]
+
+
+def test_a_model_with_the_users_hook_stays_stock(library):
+    model = lab.Model(tiny.hf_model(), None)
+    with Operators() as operators, model.hf_model.model.layers[0].register_forward_hook(lambda *_: None):
+        model.generate([tiny.ids(30)], 2)
     assert operators.calls["silu"] and not operators.calls[library] and not operators.calls["silu_"]
 
 

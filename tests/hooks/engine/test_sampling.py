@@ -57,7 +57,7 @@ def test_samples_follow_the_whole_softmax_whatever_the_checkpoints_defaults(temp
 
 def test_each_step_has_draws_of_its_own():
     hf = tiny.hf_model()
-    hf.lm_head.weight.data.zero_()
+    hf.lm_head.weight.data *= 1e-9  # Every token is then as likely as any other, whatever came before.
     rows = lab.Model(hf, None, packed=False).generate([PROMPT] * 1500, 2, 1.0)
     first, second = np.array([row.token_ids for row in rows if not row.stopped]).T
     assert stats.chi2_contingency(stats.contingency.crosstab(first // 65, second // 65).count).pvalue > 0.001

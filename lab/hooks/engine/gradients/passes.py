@@ -71,7 +71,8 @@ class GradientPasses:
             return loss
 
         answered_rows = [row for row in rows if row.tokens.reply]
-        total = self._sum_losses(answered_rows, Workload(scores_reply=True, keeps_graph=True), backpropagate)
+        work = Workload(scores_reply=True, keeps_graph=True, parameters=parameters)
+        total = self._sum_losses(answered_rows, work, backpropagate)
         return total, sums.totals
 
     def objective_gradients(
@@ -101,7 +102,9 @@ class GradientPasses:
                 sums.add(loss, retain_graph=True)
             return loss
 
-        work = Workload(scores_reply=objective is None, scores_one=read is None, keeps_graph=True)
+        work = Workload(
+            scores_reply=objective is None, scores_one=read is None, keeps_graph=True, parameters=parameters
+        )
         total = self._sum_losses(rows, work, backpropagate, read)
         if sums.unreached:
             raise InputError(

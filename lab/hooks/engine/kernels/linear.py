@@ -27,15 +27,21 @@ _TOKENS_TO_PACK_FOR = 256
 _FEW_TOKENS = range(4, 64)
 
 
-def faster_linear_layers(anatomy: Anatomy, n_passes: int) -> AbstractContextManager[None]:
+def faster_linear_layers(
+    anatomy: Anatomy, n_passes: int, parameters: Sequence[Tensor] = ()
+) -> AbstractContextManager[None]:
     """Speed up the linear layers for one call, which expects to make this many forward passes.
 
     A matrix library copies a weight into a layout of its own in every product. A long call does that once instead,
     which is called packing. The copies end with the call, because a user may change a weight between two calls.
+
+    `parameters` are the tensors in which the call takes a gradient. A layer that owns one of them is left alone.
     """
     if anatomy.device.type != "cpu" or not _has_both_libraries():
         return nullcontext()
+    trained = set(parameters)
     layers: list[Any] = [module for module in anatomy.model.modules() if _is_large_cpu_linear(module)]
+    layers = [layer for layer in layers if layer.weight not in trained and layer.bias not in trained]
     n_bytes = sum(layer.weight.nbytes for layer in layers)
     packs = bool(layers) and n_passes >= _MIN_PASSES_TO_PACK and _has_room_for(n_bytes) and _packing_is_exact()
     return stock.replaced_forwards({layer: FastLinear(layer, packs) for layer in layers})
@@ -93,16 +99,22 @@ class FastLinear:
         layer = self._layer
         # PEFT puts another weight in place during each forward pass, if an adapter targets that parameter.
         is_swapped = layer.weight is not self._weight or layer.bias is not self._bias
-        if is_swapped or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+        if is_swapped or torch.is_autocast_enabled("cpu"):
             return F.linear(input, layer.weight, layer.bias)
         inputs = input.reshape(-1, input.shape[-1])
-        if self._packs and len(inputs) >= MIN_TOKENS_FOR_PACKED:
+        if torch.is_grad_enabled():
+            outputs = self._differentiable_product(inputs)
+        elif self._packs and len(inputs) >= MIN_TOKENS_FOR_PACKED:
             outputs = self._packed_product(inputs)
         elif prefers_onednn() or len(inputs) in _FEW_TOKENS:
             outputs = self._onednn_product(inputs)
         else:
             outputs = F.linear(inputs, self._weight, self._bias)
         return outputs.view(*input.shape[:-1], len(self._weight))
+
+    def _differentiable_product(self, inputs: Tensor) -> Tensor:
+        product = _FrozenProduct.apply if prefers_onednn() else F.linear
+        return product(inputs, self._weight, self._bias)
 
     def _packed_product(self, inputs: Tensor) -> Tensor:
         if self._packed_weight is None:
@@ -118,6 +130,20 @@ class FastLinear:
             # oneDNN packs its second operand on every call, so that had better be the small one.
             return _onednn_linear(self._weight, inputs, None).T.contiguous()
         return _onednn_linear(inputs, self._weight, self._bias)
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """oneDNN's product with a gradient for the inputs, which torch's own operator lacks. The weight gets none."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(weight)
+        return _onednn_linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, output_gradient: Tensor) -> tuple[Tensor, None, None]:
+        (weight,) = context.saved_tensors
+        return _FrozenProduct.apply(output_gradient, weight.T, None), None, None
 
 
 def _pack_for_mkl(weight: Tensor, n_tokens: int) -> Tensor:
