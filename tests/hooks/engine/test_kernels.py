@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import psutil
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -143,8 +144,8 @@ def test_only_a_long_call_with_memory_to_spare_packs_each_weight_once(
 ):
     monkeypatch.setattr(linear, "prefers_onednn", lambda: False)
     monkeypatch.setattr(linear, "_MIN_WEIGHTS", 1)
-    memory = linear.psutil.virtual_memory()._replace(available=free_bytes)
-    monkeypatch.setattr(linear.psutil, "virtual_memory", lambda: memory)
+    memory = psutil.virtual_memory()._replace(available=free_bytes)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
     assert linear._packing_is_exact()
     model = lab.Model(tiny.hf_model(), None, token_budget=1000)
     with Operators() as operators:
@@ -179,6 +180,17 @@ def test_an_observer_keeps_the_gates_true_output():
         model.capture([tiny.ids(9)])
     ((inputs, output),) = kept
     torch.testing.assert_close(output, gate(inputs))
+
+
+def test_the_heads_faster_product_comes_back_after_a_few_logits_were_read(library):
+    hf = tiny.hf_model()
+    anatomy = lab.Model(hf, None)._engine.anatomy
+    with linear.faster_linear_layers(anatomy, n_passes=0):
+        fast_forward = hf.lm_head.forward
+        with linear.head_for_tokens(anatomy, [3, 5]):
+            assert hf.lm_head(tiny.vector(0)).shape == (2,)
+        assert hf.lm_head.forward is fast_forward
+    assert "forward" not in vars(hf.lm_head)
 
 
 def test_the_model_is_as_found_after_an_error(library):

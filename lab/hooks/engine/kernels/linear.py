@@ -5,12 +5,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
-import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lab.hooks.engine.kernels import stock
+from lab.hooks.engine.memory import free_memory
 from lab.hooks.introspection.anatomy import Anatomy
 
 # A linear layer with fewer weights keeps torch's own product.
@@ -59,7 +59,7 @@ def prefers_onednn() -> bool:
 
 
 def _has_room_for(n_bytes: int) -> bool:
-    return n_bytes <= _MAX_SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available
+    return n_bytes <= _MAX_SHARE_OF_FREE_MEMORY * free_memory(gpus=set())
 
 
 @cache
@@ -168,10 +168,5 @@ def head_for_tokens(anatomy: Anatomy, vocabulary: Sequence[int]) -> Iterator[boo
     weight = head.weight.detach()[ids].float()
     bias = None if head.bias is None else head.bias.detach()[ids].float()
     # In float32, because bfloat16 rounds a logit of 20 to an eighth, which is more than many patches change it.
-    vars(head)["forward"] = lambda hidden: F.linear(hidden.float(), weight, bias)
-    try:
+    with stock.replaced_forwards({head: lambda hidden: F.linear(hidden.float(), weight, bias)}):
         yield True
-    finally:
-        del vars(head)["forward"]
-        if earlier_forward is not None:
-            vars(head)["forward"] = earlier_forward

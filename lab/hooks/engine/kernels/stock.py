@@ -20,6 +20,7 @@ Forwards = Mapping[nn.Module, Callable[..., Any]]
 @contextmanager
 def replaced_forwards(forwards: Forwards) -> Iterator[None]:
     """Replace the modules' `forward` for the length of the block. Their hooks fire as before."""
+    earlier_forwards = {module: module.forward for module in forwards if not has_stock_forward(module)}
     try:
         for module, forward in forwards.items():
             vars(module)["forward"] = forward
@@ -27,6 +28,8 @@ def replaced_forwards(forwards: Forwards) -> Iterator[None]:
     finally:
         for module in forwards:
             vars(module).pop("forward", None)
+        for module, forward in earlier_forwards.items():
+            vars(module)["forward"] = forward
 
 
 def has_stock_forward(module: nn.Module) -> bool:
