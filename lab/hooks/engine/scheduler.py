@@ -43,7 +43,7 @@ class Workload:
     keeps_graph: bool = False
     """A backward pass follows."""
     parameters: Sequence[Tensor] = ()
-    """The tensors in which that pass takes a gradient, if they could be weights of the model."""
+    """The tensors that get a gradient. Any weight of the model that needs one must be listed."""
     separate_rows: bool = False
     """No token is shared, as each row needs its own gradient."""
     decodes: bool = False

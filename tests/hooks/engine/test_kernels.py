@@ -51,6 +51,8 @@ def test_the_product_equals_the_stock_layers_for_any_number_of_tokens(bias, stri
     layer = nn.Linear(424, 200, bias=bias)
     if strided:
         layer.weight.data = layer.weight.T.contiguous().T
+    if strided and bias:
+        layer.bias.data = layer.bias.repeat_interleave(2)[::2]
     fast = linear.FastLinear(layer, packs)
     for tokens in [0, 1, 3, 4, 63, 64, 256, 1100]:
         inputs = tiny.vector(0, tokens * 848).view(1, tokens, 848)[..., ::2]
@@ -87,6 +89,35 @@ def test_the_models_own_weights_get_the_stock_gradients(through_optimize, librar
         _, gradients = GradientPasses(model._engine).loss_gradients([Row(tokens)], weights)
     for gradient, stock_gradient in zip(gradients, expected, strict=True):
         solo.assert_close(gradient / gradient.norm(), stock_gradient / stock_gradient.norm())
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_head_gets_the_stock_gradient_of_a_logit_difference(tied, library):
+    hf = tiny.hf_model()
+    if tied:
+        hf.lm_head.weight = hf.model.embed_tokens.weight
+    logits = hf(torch.tensor([tiny.ids(9)])).logits[0, -1]
+    (expected,) = torch.autograd.grad(logits[3] - logits[5], hf.lm_head.weight)
+    lab.optimize(lab.Model(hf, None), [tiny.ids(9)], lambda: [], [hf.lm_head.weight], lab.LogitDiff(3, 5), steps=1)
+    solo.assert_close(hf.lm_head.weight.grad, expected)
+
+
+def test_a_loss_may_take_gradients_in_the_models_weights_and_transform_its_layers(library):
+    hf = tiny.hf_model(mlp_bias=True)
+    last_mlp = hf.model.layers[-1].mlp
+    penalised = [last_mlp.up_proj.weight, last_mlp.up_proj.bias, hf.lm_head.weight]
+    trained = hf.model.layers[0].input_layernorm.weight
+
+    def loss(logits, _index):
+        gradients = torch.autograd.grad(logits[:, 3].sum(), penalised, create_graph=True, materialize_grads=True)
+        penalty = sum(gradient.square().sum() for gradient in gradients)
+        return logits[:, 3] + penalty + torch.vmap(hf.lm_head)(trained[None])[0, 3]
+
+    stock_loss = loss(hf(torch.tensor([tiny.ids(9)])).logits[:, -1], None)
+    (expected,) = torch.autograd.grad(stock_loss.sum(), trained)
+    losses = lab.optimize(lab.Model(hf, None), [tiny.ids(9)], lambda: [], [trained], loss, steps=1)
+    assert losses == pytest.approx([stock_loss.item()], rel=1e-4)
+    solo.assert_close(trained.grad, expected)
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma2", "gpt_neox", "qwen2_moe", "lfm2"])

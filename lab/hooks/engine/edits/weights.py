@@ -104,7 +104,7 @@ class _BranchRound:
             dropout = self._changes[change].dropout
             if dropout:
                 run_inputs = dropout(run_inputs)
-            run_outputs.addmm_(run_inputs if down is None else _narrowed(run_inputs, down), up)
+            run_outputs.addmm_(run_inputs if down is None else _project_down(run_inputs, down), up)
 
     def _add_stacked(self, name: str, inputs: Tensor, outputs: Tensor, groups: _TokenGroups) -> None:
         """Add the branches of all changes with one batched product."""
@@ -203,7 +203,7 @@ class WeightEdits:
         return changed
 
 
-def _narrowed(inputs: Tensor, down: Tensor) -> Tensor:
+def _project_down(inputs: Tensor, down: Tensor) -> Tensor:
     """Compute `inputs @ down`. With so few columns, MKL can be twice as fast for the transposed product."""
     return (down.T @ inputs.T).T if inputs.is_cpu else inputs @ down
 

@@ -16,6 +16,7 @@ from lab.hooks.engine.batch import Batch
 from lab.hooks.engine.gradients.direct_path import direct_path_only
 from lab.hooks.engine.gradients.per_example import ExampleGradientHooks, Reduction
 from lab.hooks.engine.indexing import to_device_of
+from lab.hooks.engine.kernels.linear import running_user_code
 from lab.hooks.engine.parity_check import ExecutionPath
 from lab.hooks.engine.reads import LAST_PROMPT, Read
 from lab.hooks.engine.rows import Layout, Row
@@ -41,7 +42,8 @@ class GradientPasses:
             batch.gradient_probes = {}
             with direct_path_only(batch.anatomy) if direct else nullcontext():
                 logits = forward.read_logits(path, batch, LAST_PROMPT, metric.vocabulary)
-            values = metric.function(logits, torch.tensor([row.prompt_number for row in batch.rows]))
+            with running_user_code():
+                values = metric.function(logits, torch.tensor([row.prompt_number for row in batch.rows]))
             if not values.requires_grad:
                 raise InputError("the metric has no gradient; compute it from the logits with torch operations")
 
@@ -90,13 +92,19 @@ class GradientPasses:
         """
         sums = _GradientSums(parameters)
 
-        def backpropagate(path: ExecutionPath, batch: Batch) -> Tensor:
+        def batch_loss(path: ExecutionPath, batch: Batch) -> Tensor:
             if objective is None:
-                loss = _reply_loss(path, batch)
-            elif read is None:
-                loss = objective(batch.rows, forward.read_logits(path, batch, LAST_PROMPT, vocabulary))
+                return _reply_loss(path, batch)
+            outputs: Tensor | list[dict[int, Tensor]]
+            if read is None:
+                outputs = forward.read_logits(path, batch, LAST_PROMPT, vocabulary)
             else:
-                loss = objective(batch.rows, forward.read_activations(path, batch, read))
+                outputs = forward.read_activations(path, batch, read)
+            with running_user_code():
+                return objective(batch.rows, outputs)
+
+        def backpropagate(path: ExecutionPath, batch: Batch) -> Tensor:
+            loss = batch_loss(path, batch)
             if loss.requires_grad:
                 # The part of the graph that made the edits serves the next batch too.
                 sums.add(loss, retain_graph=True)

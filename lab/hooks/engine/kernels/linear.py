@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -26,6 +27,8 @@ _TOKENS_TO_PACK_FOR = 256
 # For this many tokens and weights that are not packed, oneDNN is faster than MKL on every processor that we tried.
 _FEW_TOKENS = range(4, 64)
 
+_in_user_code = ContextVar("in_user_code", default=False)
+
 
 def faster_linear_layers(
     anatomy: Anatomy, n_passes: int, parameters: Sequence[Tensor] = ()
@@ -45,6 +48,16 @@ def faster_linear_layers(
     n_bytes = sum(layer.weight.nbytes for layer in layers)
     packs = bool(layers) and n_passes >= _MIN_PASSES_TO_PACK and _has_room_for(n_bytes) and _packing_is_exact()
     return stock.replaced_forwards({layer: FastLinear(layer, packs) for layer in layers})
+
+
+@contextmanager
+def running_user_code() -> Iterator[None]:
+    """Have the faster layers act as torch's own, as a user's loss may call them or take a gradient in any weight."""
+    token = _in_user_code.set(True)
+    try:
+        yield
+    finally:
+        _in_user_code.reset(token)
 
 
 @cache
@@ -99,7 +112,7 @@ class FastLinear:
         layer = self._layer
         # PEFT puts another weight in place during each forward pass, if an adapter targets that parameter.
         is_swapped = layer.weight is not self._weight or layer.bias is not self._bias
-        if is_swapped or torch.is_autocast_enabled("cpu"):
+        if is_swapped or _in_user_code.get() or torch.is_autocast_enabled("cpu"):
             return F.linear(input, layer.weight, layer.bias)
         inputs = input.reshape(-1, input.shape[-1])
         if torch.is_grad_enabled():
@@ -113,8 +126,9 @@ class FastLinear:
         return outputs.view(*input.shape[:-1], len(self._weight))
 
     def _differentiable_product(self, inputs: Tensor) -> Tensor:
-        product = _FrozenProduct.apply if prefers_onednn() else F.linear
-        return product(inputs, self._weight, self._bias)
+        if prefers_onednn():
+            return _OneDNNProduct.apply(inputs, self._weight, self._bias)
+        return F.linear(inputs, self._weight, self._bias)
 
     def _packed_product(self, inputs: Tensor) -> Tensor:
         if self._packed_weight is None:
@@ -132,18 +146,24 @@ class FastLinear:
         return _onednn_linear(inputs, self._weight, self._bias)
 
 
-class _FrozenProduct(torch.autograd.Function):
-    """oneDNN's product with a gradient for the inputs, which torch's own operator lacks. The weight gets none."""
+class _OneDNNProduct(torch.autograd.Function):
+    """oneDNN's product with a gradient, which torch's own operator lacks."""
 
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.save_for_backward(weight)
+        context.save_for_backward(inputs if weight.requires_grad else None, weight)
         return _onednn_linear(inputs, weight, bias)
 
     @staticmethod
-    def backward(context: Any, output_gradient: Tensor) -> tuple[Tensor, None, None]:
-        (weight,) = context.saved_tensors
-        return _FrozenProduct.apply(output_gradient, weight.T, None), None, None
+    def backward(context: Any, output_gradient: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        inputs, weight = context.saved_tensors
+        if not _in_user_code.get():
+            # Autograd does not say which gradients were asked for. The lab never asks for those of these layers.
+            return _OneDNNProduct.apply(output_gradient, weight.T, None), None, None
+        _, weight_needs_gradient, bias_needs_gradient = context.needs_input_grad
+        weight_gradient = output_gradient.T @ inputs if weight_needs_gradient else None
+        bias_gradient = output_gradient.sum(dim=0) if bias_needs_gradient else None
+        return output_gradient @ weight, weight_gradient, bias_gradient
 
 
 def _pack_for_mkl(weight: Tensor, n_tokens: int) -> Tensor:
@@ -151,6 +171,8 @@ def _pack_for_mkl(weight: Tensor, n_tokens: int) -> Tensor:
 
 
 def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is not None:
+        bias = bias.contiguous()  # The operator ignores the strides of a bias.
     # The last three arguments say that no activation follows.
     return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
 
@@ -165,8 +187,8 @@ def head_for_tokens(anatomy: Anatomy, vocabulary: Sequence[int]) -> Iterator[boo
         yield False
         return
     ids = torch.tensor(vocabulary, dtype=torch.int64).to(head.weight.device)
-    weight = head.weight.detach()[ids].float()
-    bias = None if head.bias is None else head.bias.detach()[ids].float()
+    weight = head.weight[ids].float()
+    bias = None if head.bias is None else head.bias[ids].float()
     # In float32, because bfloat16 rounds a logit of 20 to an eighth, which is more than many patches change it.
     with stock.replaced_forwards({head: lambda hidden: F.linear(hidden.float(), weight, bias)}):
         yield True
