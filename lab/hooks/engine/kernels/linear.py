@@ -52,7 +52,10 @@ def faster_linear_layers(
 
 @contextmanager
 def running_user_code() -> Iterator[None]:
-    """Have the faster layers act as torch's own, as a user's loss may call them or take a gradient in any weight."""
+    """Make the faster linear layers behave like torch's own while a user's loss or metric runs.
+
+    That function may call a layer under `torch.vmap`, or ask for the gradient of any weight.
+    """
     token = _in_user_code.set(True)
     try:
         yield
@@ -158,7 +161,7 @@ class _OneDNNProduct(torch.autograd.Function):
     def backward(context: Any, output_gradient: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
         inputs, weight = context.saved_tensors
         if not _in_user_code.get():
-            # Autograd does not say which gradients were asked for. The lab never asks for those of these layers.
+            # The lab's own passes need only the inputs' gradient, as `faster_linear_layers` skips trained layers.
             return _OneDNNProduct.apply(output_gradient, weight.T, None), None, None
         _, weight_needs_gradient, bias_needs_gradient = context.needs_input_grad
         weight_gradient = output_gradient.T @ inputs if weight_needs_gradient else None
